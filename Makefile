@@ -1,0 +1,66 @@
+PYTHON ?= python3
+BIN := .venv/bin
+DATA ?= build/data
+BENCH ?=
+
+.PHONY: demo test test-slow lint format bench bench-frameworks bench-memory bench-peers clean
+
+# $(call environment,FOLDER,PIP ARGUMENTS)
+define environment
+	$(PYTHON) -m venv $(1)
+	$(1)/bin/pip install --quiet $(2)
+endef
+
+.venv/ready: pyproject.toml requirements-dev.txt
+	$(call environment,.venv,-r requirements-dev.txt)
+	touch $@
+
+.venv-demo/ready: pyproject.toml
+	$(call environment,.venv-demo,-e . torch==2.13.0 tqdm)
+	touch $@
+
+.venv-peers/ready: benchmarks/requirements-peers.txt
+	$(call environment,.venv-peers,-r $<)
+	touch $@
+
+# Merlin's declared dependencies include GPU packages, so its CPU ones are named by hand.
+.venv-merlin/ready: benchmarks/requirements-merlin.txt
+	$(call environment,.venv-merlin,-r $<)
+	.venv-merlin/bin/pip install --quiet --no-deps merlin-core==23.8.0 merlin-dataloader==23.8.0
+	touch $@
+
+demo: .venv-demo/ready
+	.venv-demo/bin/python examples/demo.py
+
+test: .venv/ready
+	$(BIN)/pytest -q -m "not slow"
+
+test-slow: .venv/ready
+	$(BIN)/pytest -q -m slow
+
+lint: .venv/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/ready
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+bench: .venv/ready
+	$(BIN)/python -m benchmarks.epoch $(DATA) $(BENCH)
+
+bench-frameworks: .venv/ready
+	$(BIN)/python -m benchmarks.epoch $(DATA) --frameworks numpy tensorflow jax --repeats 3 $(BENCH)
+
+bench-memory: .venv/ready
+	$(BIN)/python -m benchmarks.memory $(DATA) $(BENCH)
+
+bench-peers: .venv/ready .venv-peers/ready .venv-merlin/ready
+	$(BIN)/python -m benchmarks.epoch $(DATA) --scale 0.2 --batches 4096 --repeats 3 \
+		--peer merlin=.venv-merlin/bin/python --peer ray_data=.venv-peers/bin/python \
+		--peer hf_streaming=.venv-peers/bin/python $(BENCH)
+
+clean:
+	rm -rf build .venv .venv-demo .venv-merlin .venv-peers

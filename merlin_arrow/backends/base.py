@@ -1,0 +1,158 @@
+"""What a framework must supply, and the rules for handing memory to it."""
+
+from __future__ import annotations
+
+import importlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from merlin_arrow.backends.memory import address, aligned_copy
+from merlin_arrow.errors import BackendUnavailableError, CopyError
+from merlin_arrow.schema import DType
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from merlin_arrow.backends.primitives import Primitives
+
+Array = Any
+"""An array of any framework."""
+HostArray = NDArray[Any]
+
+
+class Backend(ABC):
+    """A framework's arrays, as seen through numpy. A subclass with a `name` registers itself.
+
+    Three methods are required: `owns`, `to_numpy` and `from_numpy`. The attributes say what
+    memory `from_numpy` may be given; anything else is copied first.
+    """
+
+    registered: ClassVar[dict[str, Backend]] = {}
+
+    name: ClassVar[str]
+    module: ClassVar[str]
+    """The framework's top-level module, imported only when its arrays are asked for."""
+    alignment: ClassVar[int] = 1
+    """Shared memory must start at a multiple of this many bytes, at most 64."""
+    takes_strides: ClassVar[bool] = False
+    writes_in_place: ClassVar[bool] = True
+    """Whether the framework ignores that memory is read-only."""
+    has_strings: ClassVar[bool] = False
+    """Whether `from_opaque` gives a string tensor, which cannot hold None."""
+    narrowing_remedy: ClassVar[str] = "Cast the column first."
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            Backend.registered[cls.name] = cls()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _registered, (type(self),)
+
+    @cached_property
+    def lib(self) -> Any:
+        """The framework's module."""
+        try:
+            return importlib.import_module(self.module)
+        except ImportError as error:
+            raise BackendUnavailableError(
+                f"{self.name} cannot be imported: {error}", f"Run `pip install {self.module}`."
+            ) from error
+
+    @abstractmethod
+    def owns(self, array: Any) -> bool:
+        """Whether `array` is one of this framework's dense arrays."""
+
+    @abstractmethod
+    def to_numpy(self, array: Array) -> HostArray:
+        """A view of the values, without gradients; read-only if the framework's arrays are."""
+
+    @abstractmethod
+    def from_numpy(self, host: HostArray) -> Array:
+        """An array over `host`'s memory, which satisfies the attributes above."""
+
+    def dtype_of(self, array: Array) -> DType:
+        return DType(array.dtype)
+
+    def native_dtype(self, dtype: DType) -> Any:
+        """The framework's dtype for arrays of `dtype`."""
+        if dtype.is_opaque:
+            return dtype.storage
+        return self.from_numpy(aligned_copy(np.zeros(1, self.narrowed(dtype.storage)))).dtype
+
+    def narrowed(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
+        """The dtype that stands in for `dtype`, if the framework lacks it. Callers check values."""
+        return dtype
+
+    def device_of(self, array: Array) -> str:
+        return "cpu"
+
+    def check_device(self, device: Any) -> None:
+        if device is not None and str(device) != "cpu":
+            raise BackendUnavailableError(
+                f"The device {str(device)!r} is not supported",
+                f"Leave device= out, and move the arrays with {self.name}.",
+            )
+
+    def has_gradient(self, array: Array) -> bool:
+        return False
+
+    def detach(self, array: Array) -> Array:
+        return array
+
+    def primitives(self, arrays: Iterable[Array]) -> Primitives | None:
+        """Operations that work on `arrays` inside the framework; None to work through numpy."""
+        return None
+
+    def why_not_exported(self, array: Array) -> str | None:
+        """The reason that `to_numpy` has to copy `array`, if it does."""
+        return None
+
+    def why_not_shared(self, host: HostArray) -> str | None:
+        """The reason that `host` may not be given to `from_numpy`, if there is one."""
+        flags = host.flags
+        if self.writes_in_place and not flags.writeable:
+            return f"its memory is read-only, and {self.name} writes in place"
+        if not flags.c_contiguous and (not self.takes_strides or min(host.strides) < 0):
+            return f"{self.name} cannot use its strides"
+        if not flags.aligned or (self.alignment > 1 and address(host) % self.alignment):
+            return f"its memory is not aligned to {max(self.alignment, host.itemsize)} bytes"
+        return None
+
+    def adopt(self, host: HostArray, copy: bool | None = None) -> Array:
+        """`host` as this framework's array: shared if that is safe and `copy` allows."""
+        reason = self.why_not_shared(host)
+        if reason and copy is False and host.size:
+            raise CopyError(reason)
+        return self.from_numpy(aligned_copy(host) if reason or copy else host)
+
+    def from_opaque(self, values: pa.Array, shape: Sequence[int]) -> Array:
+        """Strings, binary, decimals or nulls as an array of `shape`."""
+        return values.to_numpy(zero_copy_only=False, writable=True).reshape(shape)
+
+    def adopt_dense(self, blocks: Sequence[HostArray]) -> list[Iterator[Array]]:
+        """For each block of shape [batches, rows, ...], an iterator over its batches.
+
+        The blocks are contiguous and writable, and pass to the framework for good.
+        """
+        return [
+            map(self.from_numpy, block)
+            if self.aligns_every_batch(block)
+            else self.adopt_parts(block)
+            for block in blocks
+        ]
+
+    def aligns_every_batch(self, block: HostArray) -> bool:
+        return not (address(block) | block.strides[0]) % self.alignment
+
+    def adopt_parts(self, parts: Iterable[HostArray]) -> Iterator[Array]:
+        """The same for contiguous, writable arrays of any length and alignment."""
+        return map(self.from_numpy, parts if self.alignment == 1 else map(aligned_copy, parts))
+
+
+def _registered(kind: type[Backend]) -> Backend:
+    return Backend.registered[kind.name]

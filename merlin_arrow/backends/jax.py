@@ -1,0 +1,81 @@
+"""JAX."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import tee
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from merlin_arrow.backends.base import Array, Backend, HostArray
+from merlin_arrow.backends.memory import ALIGNMENT
+from merlin_arrow.backends.primitives import Primitives
+from merlin_arrow.errors import ConversionError
+
+
+class JaxBackend(Backend):
+    name = module = "jax"
+    alignment = ALIGNMENT
+    writes_in_place = False
+    narrowing_remedy = (
+        'Turn on 64-bit types with jax.config.update("jax_enable_x64", True), or JAX_ENABLE_X64=1.'
+    )
+
+    def owns(self, array: Any) -> bool:
+        return isinstance(array, self.lib.Array)
+
+    def to_numpy(self, array: Array) -> HostArray:
+        return np.asarray(self.detach(array))
+
+    def from_numpy(self, host: HostArray) -> Array:
+        self._refuse_narrowing(host.dtype)
+        # Unlike DLPack, this leaves the array uncommitted, free to follow a jitted function.
+        return self.lib.device_put(host)
+
+    def narrowed(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
+        if dtype.itemsize < 8 or self.lib.config.jax_enable_x64:
+            return dtype
+        return np.dtype(f"{dtype.kind}4")
+
+    def _refuse_narrowing(self, dtype: np.dtype[Any]) -> None:
+        # JAX would keep the low 32 bits. Callers narrow first, with a check, so this is reached
+        # only when the setting is turned off in the middle of an epoch.
+        if self.narrowed(dtype) != dtype:
+            raise ConversionError(f"jax has no {dtype} while x64 is off", self.narrowing_remedy)
+
+    def device_of(self, array: Array) -> str:
+        return "traced" if self.has_gradient(array) else str(next(iter(array.devices())).platform)
+
+    def has_gradient(self, array: Array) -> bool:
+        return isinstance(array, self.lib.core.Tracer)
+
+    def detach(self, array: Array) -> Array:
+        return self.lib.lax.stop_gradient(array) if self.has_gradient(array) else array
+
+    def primitives(self, arrays: Iterable[Array]) -> Primitives | None:
+        # Outside a trace JAX compiles each operation anew for each shape; numpy is far quicker.
+        on_host = all(self.device_of(array) == "cpu" for array in arrays)
+        return None if on_host else Primitives(self.lib.numpy)
+
+    @cached_property
+    def _put_all(self) -> Any:
+        return self.lib.jit(lambda *arrays: arrays)
+
+    def adopt_dense(self, blocks: Sequence[HostArray]) -> list[Iterator[Array]]:
+        if not blocks or len(blocks[0]) == 1:
+            return super().adopt_dense(blocks)
+        widest = max((block.dtype for block in blocks), key=lambda dtype: dtype.itemsize)
+
+        # One call of a compiled identity costs a third of a device_put per array.
+        def put(*arrays: HostArray) -> Any:
+            self._refuse_narrowing(widest)
+            return self._put_all(*arrays)
+
+        batches = tee(map(put, *blocks), len(blocks))
+        return [map(itemgetter(i), batch) for i, batch in enumerate(batches)]
+
+    def adopt_parts(self, parts: Iterable[HostArray]) -> Iterator[Array]:
+        return map(self.from_numpy, parts)  # device_put copies misaligned memory by itself

@@ -1,0 +1,64 @@
+"""numpy: the host view that all other backends pass through."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from merlin_arrow.backends.base import Array, Backend, HostArray
+from merlin_arrow.backends.memory import empty
+from merlin_arrow.backends.primitives import Primitives
+
+# Below this many elements a compiled kernel does not repay the import of numba.
+_KERNEL_SIZE = 1 << 18
+
+
+class HostPrimitives(Primitives):
+    """Results are in aligned memory, so that any framework can take them without a copy."""
+
+    def take(self, array: Array, indices: Array) -> Array:
+        out = empty((len(indices), *array.shape[1:]), array.dtype)
+        # The default mode gathers into a temporary buffer first.
+        return np.take(array, indices, axis=0, out=out, mode="clip")
+
+    def concat(self, arrays: Sequence[Array]) -> Array:
+        shape = (sum(map(len, arrays)), *arrays[0].shape[1:])
+        return np.concatenate(arrays, out=empty(shape, arrays[0].dtype))
+
+    def stack(self, columns: Sequence[Array]) -> Array:
+        out = empty((len(columns[0]), len(columns)), columns[0].dtype)
+        if out.size < _KERNEL_SIZE:
+            return np.stack(columns, axis=1, out=out)
+        from merlin_arrow.backends.scatter import interleave
+
+        return interleave(columns, out)
+
+
+HOST = HostPrimitives(np)
+
+
+class NumpyBackend(Backend):
+    name = module = "numpy"
+
+    def owns(self, array: Any) -> bool:
+        return isinstance(array, np.ndarray)
+
+    def to_numpy(self, array: Array) -> HostArray:
+        return np.asarray(array)
+
+    def from_numpy(self, host: HostArray) -> Array:
+        return host
+
+    def why_not_shared(self, host: HostArray) -> str | None:
+        return None
+
+    def primitives(self, arrays: Iterable[Array]) -> Primitives:
+        return HOST
+
+    def adopt_dense(self, blocks: Sequence[HostArray]) -> list[Iterator[Array]]:
+        return [iter(block) for block in blocks]
+
+
+NUMPY = Backend.registered["numpy"]

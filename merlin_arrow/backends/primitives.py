@@ -1,0 +1,74 @@
+"""The few array operations from which take, concat, pad and fill are built."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from merlin_arrow.backends.base import Array, HostArray
+from merlin_arrow.schema import DType
+
+
+class Primitives:
+    """Operations on one framework's arrays, spelled as numpy spells them in the module `xp`.
+
+    Slicing, arithmetic and comparison go through the arrays' own operators. Frameworks override
+    what they spell differently.
+    """
+
+    def __init__(self, xp: Any) -> None:
+        self.xp = xp
+
+    def length(self, array: Array) -> Any:
+        return array.shape[0]
+
+    def bound(self, scalar: Array) -> Any:
+        """An offset as the end of a slice."""
+        return int(scalar)
+
+    def constant(self, host: HostArray, like: Array) -> Array:
+        """`host` beside `like`, on the same device."""
+        return self.xp.asarray(host)
+
+    def arange(self, stop: Any, like: Array) -> Array:
+        """0 to `stop`, in the dtype of `like`."""
+        return self.xp.arange(stop, dtype=like.dtype)
+
+    def offsets(self, lengths: Array) -> Array:
+        """0, then the running sum."""
+        return self.concat([self.arange(1, lengths), self.xp.cumsum(lengths, 0)])
+
+    def repeat(self, array: Array, counts: Array) -> Array:
+        return self.xp.repeat(array, counts)
+
+    def take(self, array: Array, indices: Array) -> Array:
+        """Entries of the first axis, by indices that are known to be in range."""
+        return self.xp.take(array, indices, axis=0)
+
+    def concat(self, arrays: Sequence[Array]) -> Array:
+        return self.xp.concatenate(arrays, 0)
+
+    def stack(self, columns: Sequence[Array]) -> Array:
+        """Vectors of one dtype as the columns of a matrix."""
+        return self.xp.stack(columns, 1)
+
+    def reshape(self, array: Array, shape: Sequence[Any]) -> Array:
+        return self.xp.reshape(array, tuple(shape))
+
+    def where(self, keep: Array, array: Array, other: HostArray) -> Array:
+        """`array`, with the scalar `other` of the same dtype where `keep` is false."""
+        return self.xp.where(keep, array, self.constant(other, array))
+
+    def cast(self, array: Array, dtype: DType) -> Array:
+        return array.astype(dtype.storage)
+
+    def copy(self, array: Array) -> Array:
+        return self.xp.copy(array)
+
+    def trues(self, shape: Sequence[Any], like: Array) -> Array:
+        return self.xp.ones(tuple(shape), dtype=bool)
+
+    def runs(self, starts: Array, offsets: Array) -> Array:
+        """The indices of runs that begin at `starts` and have the lengths in `offsets`."""
+        shifts = self.repeat(starts - offsets[:-1], offsets[1:] - offsets[:-1])
+        return shifts + self.arange(self.length(shifts), shifts)

@@ -1,0 +1,168 @@
+"""Decoding row groups, whole or in pieces, into host layouts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+import numpy as np
+import pyarrow as pa
+
+from merlin_arrow.errors import DataError
+from merlin_arrow.io import polars_decoder
+from merlin_arrow.io.footer import File, reading
+from merlin_arrow.io.parquet import ParquetSource, RowGroup
+from merlin_arrow.schema.arrow import infer_columns
+from merlin_arrow.table.arrow_import import import_array
+from merlin_arrow.table.layout import Layout
+
+Chunk = dict[str, Layout]
+"""Consecutive rows of some columns."""
+
+# Below this, copying tables together costs less than importing each of their columns.
+_SMALL_COLUMN_BYTES = 128 << 10
+
+
+class Decoder:
+    """Decodes the columns `names` of a source, and no others."""
+
+    def __init__(
+        self, source: ParquetSource, names: list[str], row_bytes: float, use_polars: bool
+    ) -> None:
+        self.source, self.names, self.row_bytes = source, names, max(row_bytes, 1)
+        self._use_polars = use_polars
+        self._leaves: dict[str, list[str]] = {}
+        for name in names:
+            self._leaves.setdefault(source.schema[name].root, []).append(name)
+        self._indices: dict[object, list[int]] = {}
+        self._imports: dict[tuple[str, pa.DataType], tuple[bool, list[str]]] = {}
+
+    def read_groups(self, groups: Sequence[RowGroup]) -> list[Chunk]:
+        """Whole row groups, in the order given."""
+        tables: list[pa.Table] = []
+        for file, in_file in groupby(groups, lambda group: group.file):
+            with reading(file.path):
+                tables += self._read_file(file, list(in_file))
+        chunks: list[Chunk] = []
+        small = _SMALL_COLUMN_BYTES * len(self.names) / self.row_bytes
+        for key, alike in groupby(tables, lambda t: t.schema if len(t) < small else None):
+            for table in alike if key is None else [pa.concat_tables(alike).combine_chunks()]:
+                chunks += map(self.imported, table.to_batches())
+        return chunks
+
+    def _read_file(self, file: File, groups: list[RowGroup]) -> Iterator[pa.Table]:
+        reader, indices = self.source.footers.open(file), self.column_indices(file)
+        # Partition values and ranges need consecutive rows, and polars is quicker on them.
+        for _, numbered in groupby(enumerate(groups), lambda pair: pair[1].number - pair[0]):
+            run = [group for _, group in numbered]
+            numbers, rows = [group.number for group in run], sum(group.rows for group in run)
+            table = None
+            if self._use_polars and polars_decoder.worthwhile(file, rows * self.row_bytes):
+                columns = [file.schema.columns[root] for root in self._leaves]
+                table = polars_decoder.decode(file, reader.metadata, numbers, columns)
+            if table is None:
+                table = reader.read_row_groups(numbers, indices, use_threads=False)
+            if indices and len(table) != rows:
+                raise miscounted(rows, len(table))
+            yield self.completed(file, table, run[0].first_row, rows)
+
+    def column_indices(self, file: File) -> list[int]:
+        """The parquet columns to read from `file`."""
+        if file.schema not in self._indices:
+            indices: list[int] = []
+            for root, names in self._leaves.items():
+                if stored := file.schema.columns.get(root):
+                    separable = stored.field.type == self.source.fields[root].type and all(
+                        parent.kind == "struct"
+                        for leaf in file.schema.inferred[root]
+                        for parent in leaf.parents
+                    )
+                    indices += [i for n, i in stored.leaves.items() if n in names or not separable]
+            self._indices[file.schema] = indices
+        return self._indices[file.schema]
+
+    def completed(self, file: File, table: pa.Table, first_row: int, rows: int) -> pa.Table:
+        """`table` with the selected columns that `file` does not store."""
+        derived = {}
+        for name, value in file.derived.items():
+            if name in self._leaves and name not in file.schema.columns:
+                if isinstance(value, range):
+                    part = value[first_row : first_row + rows]
+                    derived[name] = pa.array(np.arange(part.start, part.stop, part.step))
+                else:
+                    derived[name] = pa.repeat(value, rows)
+        if not derived:
+            return table
+        return pa.table(dict(zip(table.column_names, table.columns, strict=True)) | derived)
+
+    def imported(self, batch: pa.RecordBatch) -> Chunk:
+        chunk: Chunk = {}
+        for root, array in zip(batch.schema.names, batch.columns, strict=True):
+            if (root, array.type) not in self._imports:
+                self._imports[root, array.type] = self._plan_import(root, array.type)
+            untyped, names = self._imports[root, array.type]
+            leaves = import_array(
+                array.cast(self.source.fields[root].type) if untyped else array, root
+            )
+            chunk.update(zip(names, (leaf.layout for leaf in leaves), strict=True))
+        return {name: chunk[name] for name in self.names}
+
+    def _plan_import(self, root: str, kind: pa.DataType) -> tuple[bool, list[str]]:
+        """Whether a null type must give way to the other files' type, and the leaves' names."""
+        found = infer_columns(pa.field(root, kind))
+        common = infer_columns(self.source.fields[root])
+        untyped = any(leaf.dtype.kind == "null" and leaf not in common for leaf in found)
+        return untyped, [leaf.name for leaf in (common if untyped else found)]
+
+
+class Cursor:
+    """Reads a row group forwards, `step` rows at a time, holding a page of each column."""
+
+    def __init__(self, decoder: Decoder, group: RowGroup, step: int) -> None:
+        self._decoder, self._group, self._step = decoder, group, step
+        self._batches: Iterator[pa.RecordBatch] | None = None
+        self._held: pa.Table = pa.table({})
+        self._position = 0  # of the first row of `_held`
+
+    def read(self, start: int, stop: int) -> list[Chunk]:
+        """Rows `start` to `stop`. Rows before `start` that were not read yet are passed over."""
+        decoder, file = self._decoder, self._group.file
+        chunks: list[Chunk] = []
+        with reading(file.path):
+            for first, table in self._tables(start, stop):
+                rows = len(table) or stop - start
+                complete = decoder.completed(file, table, self._group.first_row + first, rows)
+                chunks += map(decoder.imported, complete.to_batches())
+        if stop == self._group.rows:
+            self._batches = None
+        return chunks
+
+    def _tables(self, start: int, stop: int) -> Iterator[tuple[int, pa.Table]]:
+        decoder, group = self._decoder, self._group
+        indices = decoder.column_indices(group.file)
+        if not indices:
+            yield start, pa.table({})
+            return
+        group.file.check_unchanged()
+        if self._batches is None:
+            reader = decoder.source.footers.open(group.file)
+            self._batches = reader.iter_batches(self._step, [group.number], indices, False)
+        while self._position < stop:
+            if not len(self._held):
+                batch = next(self._batches, None)
+                if batch is None:
+                    raise miscounted(group.rows, self._position)
+                self._held = pa.Table.from_batches([batch])
+            count = min(
+                len(self._held), (stop if self._position >= start else start) - self._position
+            )
+            if self._position >= start:
+                yield self._position, self._held.slice(0, count)
+            self._held = self._held.slice(count)
+            self._position += count
+
+
+def miscounted(promised: int, found: int) -> DataError:
+    return DataError(
+        f"The footer promises {promised:,} rows where the pages hold {found:,}", "Restore the file."
+    )

@@ -1,0 +1,122 @@
+"""Which files a path, glob, folder or list of those stands for."""
+
+from __future__ import annotations
+
+import errno
+import glob
+import os
+import re
+from collections.abc import Iterable, Iterator
+from itertools import takewhile
+from pathlib import Path
+
+from merlin_arrow.errors import DataError
+
+PathLike = str | os.PathLike[str]
+Paths = PathLike | Iterable[PathLike]
+
+_NOT_DATA = re.compile(
+    r"schema\.(pbtxt|json)|readme(\.(md|txt|rst))?|.*\.(crc|md5|sha\d+)(sum)?"
+    r"|(md5|sha\d+|check)sums?(\.txt)?",
+    re.IGNORECASE,
+)
+_WILDCARD = re.compile(r"[*?[]")
+
+
+def find_files(paths: Paths) -> tuple[list[Path], Path]:
+    """The data files, and the folder below which their paths may name partitions.
+
+    A list keeps its order; the files of a folder or glob are sorted naturally.
+    """
+    given = [paths] if isinstance(paths, str | os.PathLike) else paths
+    listed = sorted(given, key=_natural) if isinstance(given, set | frozenset) else list(given)
+    if not listed:
+        raise ValueError("No paths were given")
+    files, roots = [], []
+    for text in listed:
+        if not os.fspath(text):
+            raise FileNotFoundError(errno.ENOENT, "The path is empty", text)
+        path = Path(text).expanduser().absolute()
+        found, root = _expand(path)
+        if not found:
+            raise DataError(
+                f"There are no data files in {path}",
+                "Names that start with '_' or '.' are skipped, as are schema and readme files.",
+            )
+        files += found
+        roots.append(root)
+    return files, Path(os.path.commonpath(roots))
+
+
+def _expand(path: Path) -> tuple[list[Path], Path]:
+    if path.is_file():
+        return [path], path.parent
+    if path.is_dir():
+        root, matches = path, [path]
+    else:
+        # A folder that exists is meant literally, even with brackets in its name.
+        root = next(parent for parent in path.parents if parent.is_dir())
+        pattern = path.relative_to(root)
+        names = glob.glob(str(pattern), root_dir=root, recursive=True)
+        if not names:
+            wanted = (
+                "Nothing matches" if _WILDCARD.search(str(pattern)) else "No such file or folder"
+            )
+            raise FileNotFoundError(errno.ENOENT, wanted, str(path))
+        matches = [root / name for name in names if not _skipped_match(root, Path(name), pattern)]
+    found: set[Path] = set()
+    for match in matches:
+        found.update(_walk(match, ()) if match.is_dir() else [match])
+    folders = {file.parent for file in found}
+    for folder in {above for folder in folders for above in _table_roots(folder, root)}:
+        _refuse_table_formats(folder)
+    return sorted(found, key=_natural), root
+
+
+def _skipped(name: str, is_folder: bool) -> bool:
+    if is_folder:
+        return name.startswith(".") or (name.startswith("_") and "=" not in name)
+    return name.startswith(("_", ".")) or bool(_NOT_DATA.fullmatch(name))
+
+
+def _skipped_match(root: Path, match: Path, pattern: Path) -> bool:
+    """Whether a wildcard matched a name that a folder's listing would skip."""
+    return any(
+        path.name not in pattern.parts and _skipped(path.name, (root / path).is_dir())
+        for path in (match, *match.parents[:-1])
+    )
+
+
+def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
+    real = folder.resolve()
+    if real in above:
+        raise DataError(f"{folder} links back to a folder that contains it", "Remove the link.")
+    with os.scandir(folder) as listing:
+        entries = [(entry.name, entry.is_dir()) for entry in listing]
+    for name, is_folder in entries:
+        if not _skipped(name, is_folder):
+            yield from _walk(folder / name, (*above, real)) if is_folder else [folder / name]
+
+
+def _table_roots(start: Path, root: Path) -> Iterator[Path]:
+    """The folders that could hold a log for `start`: up to `root`, then past its partitions."""
+    yield from takewhile(lambda folder: folder != root, (start, *start.parents))
+    for above in (root, *root.parents):
+        yield above
+        if "=" not in above.name and above.name != "data":
+            return
+
+
+def _refuse_table_formats(folder: Path) -> None:
+    signs = {"Delta": "_delta_log", "Hudi": ".hoodie", "Iceberg": "metadata/*.metadata.json*"}
+    for name, sign in signs.items():
+        if any(folder.glob(sign)):
+            raise DataError(
+                f"{folder} holds a table in the {name} format, whose files include deleted rows",
+                f"Export it to plain parquet with a {name} reader.",
+            )
+
+
+def _natural(path: PathLike) -> tuple[list[list[str | int]], str]:
+    parts = (re.split(r"([0-9]+)", part) for part in Path(path).parts)
+    return [[int(x) if i % 2 else x for i, x in enumerate(part)] for part in parts], str(path)

@@ -1,0 +1,183 @@
+"""One parquet file: what its footer says, and how it is opened."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from merlin_arrow.errors import DataError, Error
+from merlin_arrow.schema import ColumnSchema
+from merlin_arrow.schema.arrow import infer_columns
+
+_UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
+# A parsed footer takes several times its stored size, so only this much of them is kept.
+_KEPT_FOOTER_BYTES = 8 << 20
+
+
+class Stored(NamedTuple):
+    """A top-level column of a file."""
+
+    field: pa.Field
+    position: int
+    leaves: dict[str, int]
+    """The parquet column index of each leaf, by its dotted name."""
+
+
+class FileSchema:
+    """The columns of a file. Files that follow each other with equal schemas share one."""
+
+    def __init__(self, arrow: pa.Schema, parquet: pq.ParquetSchema) -> None:
+        self.arrow = arrow.remove_metadata()
+        self.columns: dict[str, Stored] = {}
+        self.inferred: dict[str, list[ColumnSchema]] = {}
+        self.paths = [parquet.column(i).path for i in range(len(parquet))]
+        self.physical_types = [parquet.column(i).physical_type for i in range(len(parquet))]
+        first = 0
+        for position, field in enumerate(arrow):
+            leaves = infer_columns(field)
+            if field.name in self.columns:
+                raise DataError(f"Two columns are named {field.name!r}", "Rename one of them.")
+            if not _UNNAMED_INDEX.fullmatch(field.name):
+                indices = {leaf.name: first + i for i, leaf in enumerate(leaves)}
+                self.columns[field.name] = Stored(field, position, indices)
+                self.inferred[field.name] = leaves
+            first += len(leaves)
+
+    def describes(self, arrow: pa.Schema, parquet: pq.ParquetSchema) -> bool:
+        return bool(self.arrow.equals(arrow)) and all(
+            (column := parquet.column(i)).path == path and column.physical_type == physical
+            for i, (path, physical) in enumerate(zip(self.paths, self.physical_types, strict=True))
+        )
+
+
+@dataclass(slots=True, eq=False)
+class File:
+    """What is remembered of a file between reads."""
+
+    path: Path
+    stamp: tuple[int, int]
+    schema: FileSchema
+    group_rows: list[int]
+    footer_bytes: int
+    derived: dict[str, range | pa.Scalar]
+    """Columns that are not stored: a pandas range index, or a partition's value."""
+
+    def check_unchanged(self) -> None:
+        if _stamp(self.path) != self.stamp:
+            raise DataError("The file changed after it was opened", "Call read_parquet again.")
+
+    def type_of(self, name: str) -> pa.DataType | None:
+        if name in self.schema.columns:
+            return self.schema.columns[name].field.type
+        if name not in self.derived:
+            return None
+        return getattr(self.derived[name], "type", pa.int64())
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Report any failure to read as a `DataError` that names `path`."""
+    try:
+        yield
+    except Error as error:
+        error.place = f"{path}, {error.place}" if error.place else str(path)
+        raise
+    except MemoryError:
+        raise
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise DataError(
+            f"{path} cannot be read as parquet: {str(error).strip().rstrip('.')}",
+            "Restore the file, or move it out of the data set.",
+        ) from error
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    status = os.stat(path)
+    return status.st_size, status.st_mtime_ns
+
+
+def _open(path: Path, footer: pq.FileMetaData | None) -> pq.ParquetReader:
+    reader = pq.ParquetReader()
+    reader.open(
+        pa.OSFile(os.fspath(path)),
+        metadata=footer,
+        # Without these two, a whole column chunk is read at once, however large.
+        buffer_size=1 << 16,
+        pre_buffer=False,
+        coerce_int96_timestamp_unit="us",
+        page_checksum_verification=True,
+        arrow_extensions_enabled=True,
+    )
+    return reader
+
+
+class Footers:
+    """Opens files, and keeps the parsed footers of the most recently opened."""
+
+    def __init__(self) -> None:
+        self._kept: dict[File, pq.FileMetaData] = {}
+        self._kept_bytes = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Footers, ()
+
+    def describe(self, path: Path, previous: File | None) -> File:
+        """Read the footer of `path`."""
+        with reading(path):
+            stamp, reader = _stamp(path), _open(path, None)
+            footer, arrow = reader.metadata, reader.schema_arrow
+            # Some writers get the footer's total wrong, so rows are counted by row group.
+            rows = [footer.row_group(i).num_rows for i in range(footer.num_row_groups)]
+            if min(rows, default=0) < 0:
+                raise DataError("The footer counts a negative number of rows")
+            if previous and previous.schema.describes(arrow, footer.schema):
+                schema = previous.schema
+            else:
+                schema = FileSchema(arrow, footer.schema)
+            derived = _range_index(arrow, sum(rows))
+            file = File(path, stamp, schema, rows, footer.serialized_size, derived)
+        self._keep(file, footer)
+        return file
+
+    def open(self, file: File) -> pq.ParquetReader:
+        """A reader for `file`, if it is still the file that was described."""
+        file.check_unchanged()
+        footer = self._kept.get(file)
+        reader = _open(file.path, footer)
+        if footer is None:
+            self._keep(file, reader.metadata)
+        return reader
+
+    def footer(self, file: File) -> pq.FileMetaData:
+        return self._kept.get(file) or self.open(file).metadata
+
+    def _keep(self, file: File, footer: pq.FileMetaData) -> None:
+        # No lock, which a fork could leave held: at worst a race drops a footer early.
+        if self._kept_bytes > _KEPT_FOOTER_BYTES:
+            self._kept, self._kept_bytes = {}, 0
+        self._kept[file] = footer
+        self._kept_bytes += file.footer_bytes
+
+
+def _range_index(arrow: pa.Schema, rows: int) -> dict[str, range | pa.Scalar]:
+    """A named index of evenly spaced integers, which pandas stores in the metadata alone."""
+    text = (arrow.metadata or {}).get(b"pandas", b"")
+    if b'"range"' not in text:
+        return {}
+    try:
+        [index] = json.loads(text)["index_columns"]
+        name, values = index["name"], range(index["start"], index["stop"], index["step"])
+    except (ValueError, KeyError, TypeError):
+        return {}
+    # A file cut from a larger frame keeps that frame's range, which pandas then ignores too.
+    usable = name is not None and str(name) not in arrow.names and len(values) == rows
+    return {str(name): values} if usable else {}

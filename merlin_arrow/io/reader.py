@@ -1,0 +1,107 @@
+"""Turning pieces of row groups into decoding jobs that can run side by side."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import groupby
+from typing import NamedTuple
+
+from merlin_arrow.io import polars_decoder
+from merlin_arrow.io.decoder import Chunk, Cursor, Decoder
+from merlin_arrow.io.parquet import ParquetSource
+from merlin_arrow.schema import Schema
+
+JOB_BYTES = 32 << 20
+"""The decoded size that a job aims at: enough to hide its overhead, little enough to spread."""
+_CURSOR_BYTES = 4 << 20
+
+
+class Piece(NamedTuple):
+    """Rows `start` to `stop` of the source's row group number `group`."""
+
+    group: int
+    start: int
+    stop: int
+
+
+class Job(NamedTuple):
+    """Decodes some columns of some consecutive pieces."""
+
+    run: Callable[[], list[Chunk]]
+    cursor: Cursor | None = None
+    """Jobs with the same cursor must run one at a time, in order."""
+
+
+class Reader:
+    """Plans one pass over the columns `schema` of a source.
+
+    The columns are split into `bundles` that are decoded apart, so that even one row group keeps
+    several threads busy, and only a part of a window is ever held twice.
+    """
+
+    def __init__(self, source: ParquetSource, schema: Schema, window: int | None) -> None:
+        self._source = source
+        self._cursors: dict[tuple[int, int], Cursor] = {}
+        rows = sum(group.rows for group in source.groups)
+        weights: dict[str, float] = {}
+        for name, weight in source.weights(schema.column_names).items():
+            weights[schema[name].root] = weights.get(schema[name].root, 0) + weight
+        large = rows * sum(weights.values()) >= polars_decoder.MIN_DATASET_BYTES
+        file_schemas = {file.schema for file in source.files} if large else ()
+        fast = {
+            n for n in weights if large and all(polars_decoder.suits(s, n) for s in file_schemas)
+        }
+        if fast and not polars_decoder.load():
+            fast = set()
+        piece_rows = min(window or rows, rows / max(len(source.groups), 1))
+        self.bundles: list[Decoder] = []
+        for is_fast in (True, False):
+            alike = {name: w for name, w in weights.items() if (name in fast) == is_fast}
+            for roots in bundled(alike, math.ceil(piece_rows * sum(alike.values()) / JOB_BYTES)):
+                leaves = [column.name for column in schema if column.root in roots]
+                self.bundles.append(Decoder(source, leaves, sum(roots.values()), is_fast))
+
+    def close(self) -> None:
+        self._cursors.clear()
+
+    def jobs(self, bundle: int, pieces: Sequence[Piece]) -> Iterator[Job]:
+        """The jobs whose chunks, in order, are the rows of `pieces`."""
+        decoder, groups = self.bundles[bundle], self._source.groups
+        for whole, run in groupby(pieces, lambda p: p.stop - p.start == groups[p.group].rows):
+            if whole:
+                for numbers in _packed(list(run), JOB_BYTES / decoder.row_bytes):
+                    yield Job(partial(decoder.read_groups, [groups[i] for i in numbers]))
+                continue
+            for group, start, stop in run:
+                cursor = self._cursors.pop((bundle, group), None)
+                if cursor is None:
+                    step = min(stop - start, math.ceil(_CURSOR_BYTES / decoder.row_bytes))
+                    cursor = Cursor(decoder, groups[group], step)
+                if stop < groups[group].rows:
+                    self._cursors[bundle, group] = cursor
+                yield Job(partial(cursor.read, start, stop), cursor)
+
+
+def bundled(weights: dict[str, float], count: int) -> list[dict[str, float]]:
+    """`weights` dealt into at most `count` parts of about equal weight, the heaviest first."""
+    parts: list[dict[str, float]] = [{} for _ in range(min(max(count, 1), len(weights)))]
+    totals = [0.0] * len(parts)
+    for name in sorted(weights, key=weights.__getitem__, reverse=True):
+        lightest = totals.index(min(totals))
+        parts[lightest][name] = weights[name]
+        totals[lightest] += max(weights[name], 1)
+    return parts
+
+
+def _packed(pieces: Sequence[Piece], most_rows: float) -> Iterator[list[int]]:
+    numbers: list[int] = []
+    rows = 0
+    for piece in pieces:
+        if numbers and rows + piece.stop > most_rows:
+            yield numbers
+            numbers, rows = [], 0
+        numbers.append(piece.group)
+        rows += piece.stop
+    yield numbers

@@ -1,0 +1,96 @@
+"""Cutting windows into exact batches."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import pairwise, repeat
+
+from merlin_arrow.backends import Array, Backend, HostArray
+from merlin_arrow.backends.numpy import HOST
+from merlin_arrow.table import Column, Table
+from merlin_arrow.table.layout import concat_rows
+from merlin_arrow.table.tensors import Output
+from merlin_arrow.table.transfer import narrow_offsets
+
+
+def whole_batches(tables: Iterator[Table], size: int, drop_last: bool) -> Iterator[Table]:
+    """The same rows as tables that each hold whole batches, and then any short last batch."""
+    waiting: list[Table] = []
+    missing = 0
+    for table in tables:
+        head = min(missing, len(table))
+        if head:
+            waiting.append(table.slice(0, head))
+            missing -= head
+            if not missing:
+                yield _copied(waiting)
+                waiting = []
+        end = len(table) - (len(table) - head) % size
+        if end - head > size:
+            yield table.slice(head, end - head - size)
+        # The caller still holds this batch while the next windows load. As a view, it would
+        # keep the whole of this one alive.
+        if end > head:
+            yield _copied([table.slice(end - size, size)])
+        if end < len(table):
+            waiting, missing = [_copied([table.slice(end)])], size - (len(table) - end)
+        del table
+    if waiting and not drop_last:
+        yield _copied(waiting)
+
+
+def _copied(parts: Sequence[Table]) -> Table:
+    parts = [*parts, parts[0].slice(0, 0)] if len(parts) == 1 else parts
+    columns = (
+        Column(same[0].schema, concat_rows(HOST, *(column.layout for column in same)))
+        for same in zip(*(part.columns for part in parts), strict=True)
+    )
+    return Table(columns, parts[0].schema)
+
+
+def table_batches(table: Table, size: int) -> Iterator[Table]:
+    return (table.slice(start, size) for start in range(0, len(table), size))
+
+
+def tensor_batches(
+    table: Table, outputs: Sequence[Output], backend: Backend, size: int
+) -> dict[str, Iterator[Array]]:
+    """For each key, its array in each batch of a table from `whole_batches`.
+
+    The iterators are built from `map`, so a dense array costs one slice and one handover a
+    batch, with no Python code in between.
+    """
+    size = min(size, len(table))
+    count = len(table) // size
+    streams: dict[str, Iterator[Array]] = {}
+    dense: dict[str, HostArray] = {}
+    for output, column in zip(outputs, table.columns, strict=True):
+        values, levels = column.layout[:2]
+        if not levels and not column.layout.is_opaque:
+            dense[output.values_key] = values.reshape(count, size, *values.shape[1:])
+            continue
+        bounds = [list(range(0, len(table) + 1, size))]
+        for offsets in levels:
+            bounds.append(offsets[bounds[-1]].tolist())
+        for key, offsets, edges in zip(output.offsets_keys, levels, bounds, strict=False):
+            rebase = partial(_rebased, offsets, backend, output.source)
+            streams[key] = backend.adopt_parts(map(rebase, edges, edges[1:]))
+        parts = map(values.__getitem__, map(slice, bounds[-1], bounds[-1][1:]))
+        if column.layout.is_opaque:
+            edges = bounds[output.schema.shape.ragged_rank]
+            shapes = ((stop - start, *output.trailing) for start, stop in pairwise(edges))
+            streams[output.values_key] = map(backend.from_opaque, parts, shapes)
+        else:
+            streams[output.values_key] = backend.adopt_parts(parts)
+    return streams | dict(zip(dense, backend.adopt_dense(list(dense.values())), strict=True))
+
+
+def _rebased(offsets: HostArray, backend: Backend, name: str, start: int, stop: int) -> HostArray:
+    return narrow_offsets(offsets[start : stop + 1] - offsets[start], backend, name)
+
+
+def dicts(streams: dict[str, Iterator[Array]], keys: Sequence[str]) -> Iterator[dict[str, Array]]:
+    if not keys:
+        return iter(dict, None)
+    return map(dict, map(zip, repeat(keys), zip(*(streams[key] for key in keys), strict=True)))

@@ -1,0 +1,19 @@
+"""Immutable, hashable descriptions of columns."""
+
+from merlin_arrow.schema.column import ColumnSchema, Domain, Parent
+from merlin_arrow.schema.dtype import DType
+from merlin_arrow.schema.schema import Schema
+from merlin_arrow.schema.shape import Dimension, Shape
+from merlin_arrow.schema.tags import Tags, TagSet
+
+__all__ = [
+    "ColumnSchema",
+    "DType",
+    "Dimension",
+    "Domain",
+    "Parent",
+    "Schema",
+    "Shape",
+    "TagSet",
+    "Tags",
+]

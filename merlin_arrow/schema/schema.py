@@ -1,0 +1,163 @@
+"""An ordered set of column descriptions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import Any, Literal
+
+import pyarrow as pa
+
+from merlin_arrow.errors import ColumnNotFoundError, SchemaError
+from merlin_arrow.schema.arrow import infer_columns
+from merlin_arrow.schema.column import ColumnSchema
+from merlin_arrow.schema.tags import Tags, TagsLike, listed
+
+Names = str | Iterable[str]
+Match = Literal["any", "all"]
+
+
+class Schema:
+    """Column schemas in order, under unique names. Immutable and hashable.
+
+    >>> schema = Schema([ColumnSchema("user", tags=["user_id"]), ColumnSchema("age")])
+    >>> schema.select_by_tag(Tags.USER_ID).column_names
+    ['user']
+    """
+
+    def __init__(self, columns: Iterable[ColumnSchema | str] = ()) -> None:
+        self._columns: dict[str, ColumnSchema] = {}
+        for given in columns.values() if isinstance(columns, Mapping) else columns:
+            column = given if isinstance(given, ColumnSchema) else ColumnSchema(given)
+            if column.name in self._columns:
+                raise _collision(column.name)
+            self._columns[column.name] = column
+        for group in self._groups:
+            if group in self._columns:
+                raise _collision(group)
+
+    @classmethod
+    def from_arrow(cls, schema: Any) -> Schema:
+        """Infer from an Arrow schema. Struct and map fields become columns with dotted names."""
+        return cls(column for field in pa.schema(schema) for column in infer_columns(field))
+
+    @cached_property
+    def _groups(self) -> dict[str, list[str]]:
+        members: dict[str, list[str]] = {}
+        for column in self:
+            for group in column.groups if column.parents else ():
+                members.setdefault(group, []).append(column.name)
+        return members
+
+    @property
+    def column_names(self) -> list[str]:
+        return list(self._columns)
+
+    @property
+    def first(self) -> ColumnSchema:
+        if not self._columns:
+            raise SchemaError("The schema has no columns, so it has no first")
+        return next(iter(self))
+
+    def expand(self, names: Names) -> list[str]:
+        """The columns that `names` stand for, once each: a struct or map stands for its fields."""
+        found = (self._groups.get(name) or [self[name].name] for name in listed(names))
+        return list(dict.fromkeys(name for members in found for name in members))
+
+    def select(self, *names: Names, tags: TagsLike | None = None) -> Schema:
+        """The named columns in the order given, then the others that have any of `tags`.
+
+        Unlike `select_by_tag`, it raises `SchemaError` rather than select nothing.
+        """
+        chosen = self.select_by_name([name for part in names for name in listed(part)])
+        if tags is not None:
+            tags = listed(tags)
+            tagged = self.select_by_tag(tags)
+            if not tagged:
+                present = sorted({str(tag) for column in self for tag in column.tags})
+                raise SchemaError(
+                    f"No column has any of the tags {list(map(str, tags))}",
+                    f"The tags in use are {present}.",
+                )
+            chosen += tagged
+        if not chosen:
+            raise SchemaError("No columns were selected", "Give at least one name, or tags=.")
+        return chosen
+
+    def select_by_name(self, names: Names) -> Schema:
+        """The named columns, in the order given. An unknown name raises."""
+        return Schema(self._columns[name] for name in self.expand(names))
+
+    def excluding_by_name(self, names: Names) -> Schema:
+        return self - self.select_by_name(names)
+
+    def select_by_tag(self, tags: TagsLike, match: Match = "any") -> Schema:
+        """The columns that have any of `tags`, or all of them with `match="all"`."""
+        if match not in ("any", "all"):
+            raise ValueError(f"match must be 'any' or 'all', not {match!r}")
+        test, wanted = any if match == "any" else all, listed(tags)
+        return Schema(column for column in self if test(tag in column.tags for tag in wanted))
+
+    def excluding_by_tag(self, tags: TagsLike, match: Match = "any") -> Schema:
+        return self - self.select_by_tag(tags, match)
+
+    def lookup(self, key: Names) -> list[str]:
+        """The columns meant by an option that takes a name, a tag, or a list of those."""
+        found: list[str] = []
+        for item in listed(key):
+            is_tag = isinstance(item, Tags) or (item not in self and self.select_by_tag(item))
+            found += self.select(tags=item).column_names if is_tag else self.expand(item)
+        return list(dict.fromkeys(found))
+
+    def __getitem__(self, name: str) -> ColumnSchema:
+        try:
+            return self._columns[name]
+        except KeyError:
+            raise ColumnNotFoundError.among(name, self._groups.get(name, self._columns)) from None
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._columns or name in self._groups
+
+    def __iter__(self) -> Iterator[ColumnSchema]:
+        return iter(self._columns.values())
+
+    def __len__(self) -> int:
+        return len(self._columns)
+
+    def __add__(self, other: Schema) -> Schema:
+        """The columns of both. One in both keeps its place and is overlaid by `other`'s."""
+        if not isinstance(other, Schema):
+            return NotImplemented
+        merged = dict(self._columns)
+        for new in other:
+            old = merged.get(new.name)
+            merged[new.name] = new if old is None else _overlay(old, new)
+        return Schema(merged.values())
+
+    def __sub__(self, other: Schema) -> Schema:
+        if not isinstance(other, Schema):
+            return NotImplemented
+        return Schema(column for column in self if column.name not in other._columns)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Schema) and list(self) == list(other))
+
+    def __hash__(self) -> int:
+        return hash(tuple(self))
+
+    def __repr__(self) -> str:
+        lines = "".join(f"\n    {column!r}," for column in self)
+        return f"Schema([{lines}\n])" if lines else "Schema([])"
+
+
+def _overlay(old: ColumnSchema, new: ColumnSchema) -> ColumnSchema:
+    merged = old.with_tags(new.tags).with_properties(new.properties)
+    merged = merged if new.dtype.kind == "unknown" else merged.with_dtype(new.dtype)
+    return merged.with_shape(new.shape) if new.shape.dims else merged
+
+
+def _collision(name: str) -> SchemaError:
+    return SchemaError(
+        f"Two columns are named {name!r}",
+        "Rename one of them. A field of a struct or group is named 'parent.field'.",
+    )

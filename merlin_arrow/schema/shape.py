@@ -1,0 +1,127 @@
+"""Shapes whose dimensions may be fixed, bounded or unknown."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from merlin_arrow.errors import SchemaError
+
+Size = int | tuple[int, int | None] | None
+
+
+@dataclass(frozen=True, slots=True)
+class Dimension:
+    """The lengths that one axis may have: `min` to `max`, where None is unbounded.
+
+    `is_uniform` says that all rows have the same length, whether or not it is known.
+    """
+
+    min: int = 0
+    max: int | None = None
+    is_uniform: bool = False
+
+    def __post_init__(self) -> None:
+        low = _length(self.min)
+        high = None if self.max is None else _length(self.max)
+        if high is not None and high < low:
+            raise SchemaError(f"A dimension's min ({low}) is greater than its max ({high})")
+        object.__setattr__(self, "min", low)
+        object.__setattr__(self, "max", high)
+        object.__setattr__(self, "is_uniform", bool(self.is_uniform) or low == high)
+
+    @classmethod
+    def of(cls, size: Any) -> Dimension:
+        """From an int (fixed), None (unknown) or a (min, max) pair."""
+        if isinstance(size, Dimension):
+            return size
+        if size is None:
+            return cls()
+        if isinstance(size, tuple | list) and len(size) == 2:
+            return cls(0 if size[0] is None else size[0], size[1])
+        return cls(size, size)
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.min == self.max
+
+    @property
+    def is_ragged(self) -> bool:
+        return not self.is_uniform
+
+    @property
+    def size(self) -> Size:
+        """The short form that `of` accepts."""
+        if self.is_fixed:
+            return self.min
+        return None if (self.min, self.max) == (0, None) else (self.min, self.max)
+
+
+def _length(value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < 0:
+        raise SchemaError(
+            f"{value!r} is not a dimension",
+            "Give a whole number from 0, None for unknown, or a (min, max) pair.",
+        )
+    return operator.index(value)
+
+
+@dataclass(frozen=True, init=False, repr=False, eq=False)
+class Shape:
+    """A column's dimensions, rows first. `Shape()` is a shape of which nothing is known.
+
+    Accepts any sequence of sizes, `tf.TensorShape` and `torch.Size` included, and compares
+    equal to its `as_tuple`.
+
+    >>> shape = Shape((None, (1, 50), 64))
+    >>> shape.is_list, shape.is_ragged, shape.as_tuple
+    (True, True, (None, (1, 50), 64))
+    """
+
+    dims: tuple[Dimension, ...]
+
+    def __init__(self, dims: Any = None) -> None:
+        if isinstance(dims, Shape):
+            dims = dims.dims
+        elif dims is None or getattr(dims, "rank", 0) is None:
+            dims = ()
+        elif isinstance(dims, str) or not hasattr(dims, "__iter__"):
+            raise SchemaError(f"{dims!r} is not a shape", "Give a tuple, such as (None, 64).")
+        object.__setattr__(self, "dims", tuple(map(Dimension.of, dims)))
+
+    @property
+    def as_tuple(self) -> tuple[Size, ...]:
+        return tuple(dim.size for dim in self.dims)
+
+    @property
+    def is_list(self) -> bool:
+        return len(self.dims) > 1
+
+    @property
+    def is_ragged(self) -> bool:
+        return any(dim.is_ragged for dim in self.dims[1:])
+
+    @property
+    def ragged_rank(self) -> int:
+        """The number of list levels down to the last ragged one: its tensors' offset arrays."""
+        return max((i for i, dim in enumerate(self.dims) if i and dim.is_ragged), default=0)
+
+    def __len__(self) -> int:
+        return len(self.dims)
+
+    def __iter__(self) -> Iterator[Size]:
+        return iter(self.as_tuple)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        return self.as_tuple[index]
+
+    def __eq__(self, other: object) -> bool:
+        return self.dims == other.dims if isinstance(other, Shape) else self.as_tuple == other
+
+    def __hash__(self) -> int:
+        return hash(self.as_tuple)
+
+    def __repr__(self) -> str:
+        return f"Shape({self.as_tuple})"

@@ -1,0 +1,8 @@
+"""Columns and tables, their Arrow import and export, and their tensor dicts."""
+
+from merlin_arrow.table.column import Column
+from merlin_arrow.table.concat import concat
+from merlin_arrow.table.construct import column, table
+from merlin_arrow.table.table import Table
+
+__all__ = ["Column", "Table", "column", "concat", "table"]

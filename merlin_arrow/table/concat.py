@@ -1,0 +1,63 @@
+"""Joining tables."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Literal
+
+from merlin_arrow.errors import SchemaError
+from merlin_arrow.schema import ColumnSchema, Dimension
+from merlin_arrow.table.column import Column
+from merlin_arrow.table.layout import concat_rows
+from merlin_arrow.table.table import Table
+
+
+def concat(tables: Iterable[Table], axis: Literal["rows", "columns"] = "rows") -> Table:
+    """Tables one after another, or side by side with `axis="columns"`.
+
+    Rows are matched by column name and copied into the first table's frameworks. Columns that
+    differ in dtype or shape raise `SchemaError`: nothing is promoted.
+
+    >>> import merlin_arrow as ma
+    >>> ma.concat([ma.table({"a": [[1]]}), ma.table({"a": [[2, 3]]})])["a"].to_pylist()
+    [[1], [2, 3]]
+    """
+    parts = list(tables)
+    if not parts:
+        raise ValueError("concat needs at least one table")
+    if axis == "columns":
+        return Table(column for part in parts for column in part.columns)
+    if axis != "rows":
+        raise ValueError(f"axis must be 'rows' or 'columns', not {axis!r}")
+    for number, part in enumerate(parts):
+        if odd := sorted(part.keys() ^ parts[0].keys()):
+            raise SchemaError(
+                f"Only one of tables 0 and {number} has the columns {odd}",
+                "Select the columns that they share.",
+            )
+    return Table(_concat_columns([part[name] for part in parts]) for name in parts[0])
+
+
+def _concat_columns(parts: list[Column]) -> Column:
+    first, schema = parts[0], parts[0].schema
+    others = [p if p.framework is first.framework else p.to(first.backend) for p in parts[1:]]
+    for other in others:
+        if other.schema is not schema:
+            schema = _common(schema, other.schema)
+    return Column(schema, first.apply(concat_rows, *others).layout, first.framework)
+
+
+def _common(a: ColumnSchema, b: ColumnSchema) -> ColumnSchema:
+    forms = [[dim.is_fixed and (dim.min,) for dim in column.shape.dims[1:]] for column in (a, b)]
+    if a.dtype != b.dtype or forms[0] != forms[1]:
+        raise SchemaError(
+            f"{a.name!r} is {a.dtype} {a.shape.as_tuple} in one table "
+            f"and {b.dtype} {b.shape.as_tuple} in another",
+            "Give both the same schema first.",
+        )
+    if a.shape == b.shape:
+        return a
+    return a.with_shape(
+        Dimension(min(x.min, y.min), None if x.max is None or y.max is None else max(x.max, y.max))
+        for x, y in zip(a.shape.dims, b.shape.dims, strict=True)
+    )

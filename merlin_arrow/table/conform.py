@@ -1,0 +1,148 @@
+"""Making data match a declared dtype and shape, or saying exactly where it does not."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from merlin_arrow.backends import Array, Backend, HostArray, Primitives
+from merlin_arrow.backends.numpy import HOST
+from merlin_arrow.errors import ConversionError, SchemaError
+from merlin_arrow.schema import ColumnSchema, Dimension, DType
+from merlin_arrow.table import layout as layouts
+from merlin_arrow.table.arrow_export import export_columns
+from merlin_arrow.table.arrow_import import import_array
+from merlin_arrow.table.layout import OWN, Layout
+from merlin_arrow.table.transfer import cast_values, compute, from_host, to_host
+
+_CAST_REMEDY = "Choose a dtype that holds every value."
+
+
+def declare(found: ColumnSchema, declared: ColumnSchema, first: Layout | None) -> ColumnSchema:
+    """`declared`, completed from what the data has: `found`, and the host layout `first`."""
+    dims = list(declared.shape.dims or found.shape.dims)
+    if len(dims) != len(found.shape):
+        raise SchemaError(
+            f"{found.name!r} is declared with the shape {declared.shape.as_tuple}, "
+            f"but the data has {found.shape.as_tuple}"
+        )
+    for depth, dim in enumerate(dims[1:], 1):
+        if dim.is_uniform and not dim.is_fixed:
+            dims[depth] = _size_in_data(found, first, depth)
+    dtype = found.dtype if declared.dtype.kind == "unknown" else declared.dtype
+    merged = found.with_shape((None, *dims[1:])).with_tags(declared.tags)
+    return merged.with_dtype(dtype).with_properties(declared.properties)
+
+
+def _size_in_data(found: ColumnSchema, first: Layout | None, depth: int) -> Dimension:
+    if found.shape.dims[depth].is_fixed:
+        return found.shape.dims[depth]
+    lengths = np.diff(first.offsets[depth - 1]) if first else np.zeros(0)
+    if not lengths.any():
+        raise SchemaError(
+            f"{found.name!r} is declared fixed, but its first rows do not show the size",
+            "State the size in dims.",
+        )
+    return Dimension.of(int(lengths[lengths > 0][0]))
+
+
+def conform(layout: Layout, backend: Backend, found: ColumnSchema, wanted: ColumnSchema) -> Layout:
+    """`layout`, which `found` describes, with the dtype and shape of `wanted`."""
+    if found.dtype != wanted.dtype:
+        layout = _cast(layout, backend, found, wanted.dtype)
+    if found.shape.dims[1:] != wanted.shape.dims[1:]:
+
+        def reshape(ops: Primitives, given: Layout) -> Layout:
+            return _reshape(ops, given, wanted.shape.dims[1:], found.name, ())
+
+        layout = compute(backend, found.name, reshape, layout)
+    return layout
+
+
+def _cast(layout: Layout, backend: Backend, found: ColumnSchema, dtype: DType) -> Layout:
+    name, numbers = found.name, ("bool", "int", "uint", "float")
+    host = to_host(layout, backend)
+    if found.dtype.kind not in numbers or dtype.kind not in numbers:
+        host = _cast_in_arrow(host, found, dtype)
+    if not dtype.is_opaque:
+        host = cast_values(host, dtype.storage, name, _CAST_REMEDY)
+        host = cast_values(host, backend.narrowed(dtype.storage), name, backend.narrowing_remedy)
+    ops = backend.primitives(layout.arrays())
+    if ops not in (None, HOST) and found.dtype.is_float and dtype.is_float:
+        return layout._replace(values=ops.cast(layout.values, dtype))  # keeps the gradient
+    return from_host(host, backend, name)
+
+
+def _cast_in_arrow(host: Layout, found: ColumnSchema, dtype: DType) -> Layout:
+    """Casts to and from times and text, whose rules are Arrow's safe ones."""
+    [(_, array)] = export_columns([(found.evolve(parents=(), origin=None), host)])
+    kind = dtype.arrow
+    for dim in reversed(found.shape.dims[1:]):
+        kind = pa.list_(kind, dim.min) if dim.is_fixed else pa.large_list(kind)
+    try:
+        cast = import_array(array.cast(kind), found.name)[0].layout
+    except pa.ArrowException as error:
+        raise ConversionError(
+            f"{found.name!r} cannot be cast from {found.dtype} to {dtype}: {error}", _CAST_REMEDY
+        ) from error
+    records = {slot: mask for slot, mask in host.validity.items() if slot[1] != OWN}
+    if len(cast.offsets) != len(host.offsets):
+        records = {slot: mask for slot, mask in records.items() if slot[0] == 0}
+    return cast._replace(validity=cast.validity | records)
+
+
+def _reshape(
+    ops: Primitives,
+    layout: Layout,
+    dims: Sequence[Dimension],
+    name: str,
+    above: tuple[HostArray, ...],
+) -> Layout:
+    if not dims:
+        return layout
+    dim, rows, masks = dims[0], layout.rows(ops), layout.row_masks()
+    child = layouts.items(ops, layout)
+    if layout.offsets:
+        offsets = layout.offsets[0]
+    else:
+        offsets = layouts.even_offsets(ops, layout, rows, layout.values.shape[1])
+    bounds = np.asarray(offsets)
+    lengths = np.diff(bounds)
+    present = np.asarray(masks[0, OWN]) if (0, OWN) in masks else np.True_
+    wrong = present & ((lengths < dim.min) | (dim.max is not None and lengths > dim.max))
+    if wrong.any():
+        at = int(wrong.argmax())
+        raise SchemaError(
+            f"{name!r} has a list of {lengths[at]} where its shape says {dim.size}",
+            "Correct the shape, or pad the column.",
+            row=layouts.row_above(above, at),
+        )
+    if not present.all():
+        # A null spans nothing in a ragged level, and `size` nulls in a fixed one.
+        counts = np.full(rows, dim.min) if dim.is_fixed else lengths * present
+        new_bounds = HOST.offsets(counts)
+        positions = HOST.runs(bounds[:-1], new_bounds)
+        positions[np.repeat(~present, counts)] = child.rows(ops)
+        padded = layouts.concat_rows(ops, child, _null_row(ops, child, offsets))
+        child = layouts.take_rows(ops, padded, ops.constant(positions, offsets))
+        bounds, offsets = new_bounds, ops.constant(new_bounds, offsets)
+    child = _reshape(ops, child, dims[1:], name, (*above, bounds))
+    if dim.is_fixed:
+        return layouts.fixed(ops, child, rows, dim.min, masks)
+    return layouts.ragged(child, offsets, masks)
+
+
+def _null_row(ops: Primitives, like: Layout, beside: Array) -> Layout:
+    def zeros(*shape: int, dtype: type = np.bool_) -> Array:
+        return ops.constant(np.zeros(shape, dtype), beside)
+
+    if like.offsets:
+        nothing = layouts.slice_rows(ops, layouts.items(ops, like), 0, 0)
+        return layouts.ragged(nothing, zeros(2, dtype=np.int64), {(0, OWN): zeros(1)})
+    if like.is_opaque:
+        return Layout(pa.nulls(1, like.values.type))
+    shape = (1, *like.values.shape[1:])
+    masks = {(depth, OWN): zeros(*shape[: depth + 1]) for depth in range(len(shape))}
+    return Layout(ops.cast(zeros(*shape), DType(like.values.dtype)), (), masks)

@@ -1,0 +1,167 @@
+"""A column's buffers, and the row operations on them, written once for all frameworks.
+
+    [[1, 2], None, [None]]
+
+is `values=[1, 2, ?]`, `offsets=([0, 2, 2, 3],)`, and two validity masks: `[T, F, T]` for the
+rows and `[T, T, F]` for the values.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from merlin_arrow.backends import Array, HostArray, Primitives
+
+Slot = tuple[int, int]
+"""What a validity mask describes: the number of lists above it, and which thing at that depth.
+
+That is `OWN` for the list or value itself, and 0, 1, ... for the records around the values,
+counted from the inside.
+"""
+OWN = -1
+Masks = dict[Slot, Array]
+
+
+class Layout(NamedTuple):
+    """Values, the offsets of each list level above them, and masks that are true where present.
+
+    - Offsets start at 0, never decrease, and end at the length of the level below.
+    - Fixed dimensions below the last ragged one are trailing axes of `values` and of the masks.
+    - Strings, binary and decimals are a flat Arrow array that holds its own nulls. All their
+      levels have offsets, as do fixed levels above a ragged one.
+    - A null ragged list spans nothing. Everything inside any other null is null too.
+    """
+
+    values: Array
+    offsets: tuple[Array, ...] = ()
+    validity: Masks = {}  # noqa: RUF012 (never edited)
+
+    @property
+    def is_opaque(self) -> bool:
+        return isinstance(self.values, pa.Array)
+
+    def rows(self, ops: Primitives) -> Any:
+        if self.offsets:
+            return ops.length(self.offsets[0]) - 1
+        return len(self.values) if self.is_opaque else ops.length(self.values)
+
+    def arrays(self) -> Iterator[Array]:
+        """Every buffer that is a framework's array."""
+        if not self.is_opaque:
+            yield self.values
+        yield from self.offsets
+        yield from self.validity.values()
+
+    def map(
+        self, change: Callable[[Array], Array], offsets: Callable[[Array], Array] | None = None
+    ) -> Layout:
+        """Apply `change` to each of `arrays()`, or `offsets` to the offsets if it is given."""
+        return Layout(
+            self.values if self.is_opaque else change(self.values),
+            tuple(map(offsets or change, self.offsets)),
+            {slot: change(mask) for slot, mask in self.validity.items()},
+        )
+
+    def row_masks(self) -> Masks:
+        return {slot: mask for slot, mask in self.validity.items() if slot[0] == 0}
+
+    def row_of(self, position: int) -> int:
+        """The row that holds a flat position in the values of a host layout."""
+        if not self.is_opaque:
+            position = int(np.unravel_index(position, self.values.shape)[0])
+        return row_above(self.offsets, position)
+
+
+def row_above(offsets: Sequence[HostArray], position: int) -> int:
+    """Follow a position up through list levels, outermost first in `offsets`."""
+    for level in reversed(offsets):
+        position = int(np.searchsorted(level, position, side="right")) - 1
+    return position
+
+
+def items(ops: Primitives, layout: Layout) -> Layout:
+    """The layout whose rows are the items of this one's lists."""
+    masks = {(depth - 1, k): mask for (depth, k), mask in layout.validity.items() if depth}
+    child = Layout(layout.values, layout.offsets[1:], masks)
+    if layout.offsets:
+        return child
+    count = layout.rows(ops) * layout.values.shape[1]
+    return child.map(lambda array: ops.reshape(array, (count, *array.shape[2:])))
+
+
+def ragged(child: Layout, offsets: Array, row_masks: Masks) -> Layout:
+    """Lists of `child`'s rows, cut at `offsets`."""
+    return Layout(child.values, (offsets, *child.offsets), row_masks | _deepened(child.validity))
+
+
+def fixed(ops: Primitives, child: Layout, rows: Any, size: int, row_masks: Masks) -> Layout:
+    """`rows` lists of `size` of `child`'s rows each."""
+    if child.offsets or child.is_opaque:
+        return ragged(child, even_offsets(ops, child, rows, size), row_masks)
+    folded = child.map(lambda array: ops.reshape(array, (rows, size, *array.shape[1:])))
+    return Layout(folded.values, (), row_masks | _deepened(folded.validity))
+
+
+def even_offsets(ops: Primitives, beside: Layout, rows: Any, size: int) -> Array:
+    like = ops.constant(np.zeros(1, np.int64), next(beside.arrays(), None))
+    return ops.arange(rows + 1, like) * size
+
+
+def _deepened(masks: Masks) -> Masks:
+    return {(depth + 1, k): mask for (depth, k), mask in masks.items()}
+
+
+def slice_rows(ops: Primitives, layout: Layout, start: int, stop: int) -> Layout:
+    """Rows `start` to `stop`, which are in range, as views. Offsets are rebased."""
+    if not layout.offsets:
+        masks = {slot: mask[start:stop] for slot, mask in layout.validity.items()}
+        return Layout(layout.values[start:stop], (), masks)
+    offsets = layout.offsets[0][start : stop + 1]
+    child = slice_rows(ops, items(ops, layout), ops.bound(offsets[0]), ops.bound(offsets[-1]))
+    masks = {slot: mask[start:stop] for slot, mask in layout.row_masks().items()}
+    return ragged(child, offsets - offsets[0], masks)
+
+
+def take_rows(ops: Primitives, layout: Layout, indices: Array) -> Layout:
+    """The rows at `indices`, which are in range."""
+    if layout.offsets:
+        starts = ops.take(layout.offsets[0], indices)
+        offsets = ops.offsets(ops.take(layout.offsets[0][1:], indices) - starts)
+        child = take_rows(ops, items(ops, layout), ops.runs(starts, offsets))
+        masks = {slot: ops.take(mask, indices) for slot, mask in layout.row_masks().items()}
+        return ragged(child, offsets, masks)
+    taken = layout.map(lambda array: ops.take(array, indices))
+    if layout.is_opaque:
+        positions = np.ascontiguousarray(np.asarray(indices), np.int64)
+        chosen = pa.Array.from_buffers(pa.int64(), len(positions), [None, pa.py_buffer(positions)])
+        return taken._replace(values=layout.values.take(chosen))
+    return taken
+
+
+def concat_rows(ops: Primitives, *parts: Layout) -> Layout:
+    """The rows of all `parts`, which have one dtype and shape."""
+    first = parts[0]
+    if len(parts) == 1:
+        return first
+    levels = [part.row_masks() if first.offsets else part.validity for part in parts]
+    masks = {
+        slot: ops.concat(
+            [
+                level[slot] if slot in level else ops.trues((part.rows(ops), *like.shape[1:]), like)
+                for part, level in zip(parts, levels, strict=True)
+            ]
+        )
+        for slot, like in {s: mask for level in levels for s, mask in level.items()}.items()
+    }
+    if not first.offsets:
+        join = pa.concat_arrays if first.is_opaque else ops.concat
+        return Layout(join([part.values for part in parts]), (), masks)
+    children = [items(ops, part) for part in parts]
+    ends = accumulate(child.rows(ops) for child in children)
+    shifted = [part.offsets[0][1:] + end for part, end in zip(parts[1:], ends, strict=False)]
+    return ragged(concat_rows(ops, *children), ops.concat([first.offsets[0], *shifted]), masks)

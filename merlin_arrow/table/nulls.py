@@ -1,0 +1,85 @@
+"""Finding and replacing null values."""
+
+from __future__ import annotations
+
+import datetime
+import decimal
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from merlin_arrow.backends import Array, Backend, Primitives
+from merlin_arrow.backends.casting import checked_cast
+from merlin_arrow.errors import ConversionError, NullError
+from merlin_arrow.schema import ColumnSchema
+from merlin_arrow.table.column import Column
+from merlin_arrow.table.layout import OWN, Layout
+
+_TEXT: dict[str, Any] = {"string": str, "binary": (bytes, str), "decimal": (decimal.Decimal, int)}
+_TIMES = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64)
+
+
+def fill_value(schema: ColumnSchema, backend: Backend, value: Any) -> Any:
+    """`value` in the column's own type: an Arrow scalar or a 0-d array. Never a changed value."""
+    dtype = schema.dtype
+    error = ConversionError(
+        f"{schema.name!r} is {dtype}, which cannot hold {value!r}", "Give a value of its type."
+    )
+    try:
+        if dtype.is_opaque:
+            if not isinstance(value, _TEXT.get(dtype.kind, ())):
+                raise error
+            return pa.scalar(value, dtype.arrow)
+        if dtype.kind == "temporal" and isinstance(value, _TIMES):
+            value = pa.scalar(value).cast(dtype.arrow).value
+    except pa.ArrowException as cause:
+        raise error from cause
+    given = np.asarray([value])
+    if given.ndim != 1 or given.dtype.kind not in "biuf":
+        raise error
+    cast, lost = checked_cast(given, backend.narrowed(dtype.storage))
+    if lost is not None:
+        raise error
+    return cast.reshape(())
+
+
+def value_mask(column: Column) -> Array | None:
+    """True where a value is present, shaped like `column.values`; None if all are."""
+    values = column.values
+    if not column.layout.is_opaque:
+        return column.layout.validity.get((len(column.schema.shape) - 1, OWN))
+    if not values.null_count:
+        return None
+    return column.framework.adopt(values.is_valid().to_numpy(zero_copy_only=False))
+
+
+def filled(column: Column, value: Any) -> Column:
+    """`column` with a result of `fill_value` for each null value. Null ragged rows stay null."""
+    innermost, depth = column.schema.shape.ragged_rank, len(column.schema.shape) - 1
+
+    def fill(ops: Primitives, layout: Layout) -> Layout:
+        values = layout.values
+        if layout.is_opaque:
+            values = values.fill_null(value) if values.null_count else values
+        elif (depth, OWN) in layout.validity:
+            values = ops.where(layout.validity[depth, OWN], values, value)
+        outer = {slot: mask for slot, mask in layout.validity.items() if slot[0] < innermost}
+        return Layout(values, layout.offsets, outer)
+
+    return column.apply(fill)
+
+
+def null_error(name: str, count: int, row: int | None = None, note: str = "") -> NullError:
+    nulls = "a null" if count == 1 else f"{count:,} nulls"
+    remedy = f'Pass fill={{"{name}": ...}} or mask=["{name}"].'
+    return NullError(f"{name!r} has {nulls}", f"{note} {remedy}".lstrip(), row=row)
+
+
+def refuse_nulls(column: Column, note: str) -> None:
+    """Raise `NullError`, with the first row, if any value is null."""
+    mask = value_mask(column)
+    if mask is None or (present := column.framework.to_numpy(mask)).all():
+        return
+    row = column.on_host(detach=True).row_of(int(present.argmin()))
+    raise null_error(column.schema.name, int((~present).sum()), row, note)

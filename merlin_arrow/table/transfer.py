@@ -1,0 +1,100 @@
+"""Moving a layout between frameworks, always by way of a numpy view."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from merlin_arrow.backends import NUMPY, Backend, HostArray
+from merlin_arrow.backends.casting import checked_cast
+from merlin_arrow.backends.numpy import HOST
+from merlin_arrow.errors import ConversionError, CopyError
+from merlin_arrow.schema import ColumnSchema, DType
+from merlin_arrow.table.layout import OWN, Layout
+
+_INT64 = np.dtype(np.int64)
+
+
+def to_host(layout: Layout, backend: Backend) -> Layout:
+    """Numpy views of `layout`, with 64-bit offsets."""
+    if backend is NUMPY:
+        return layout
+    view = backend.to_numpy
+    return layout.map(view, lambda offsets: view(offsets).astype(_INT64, copy=False))
+
+
+def from_host(layout: Layout, backend: Backend, name: str, copy: bool | None = None) -> Layout:
+    """`layout`, whose values have a dtype that `backend` holds, in that framework."""
+    values = layout.values
+    if not layout.is_opaque:
+        try:
+            values = backend.adopt(values, copy)
+        except CopyError as error:
+            raise refused_copy(name, error.args[0]) from None
+    copy = copy or None  # copy=False speaks of the values alone
+    return Layout(
+        values,
+        tuple(backend.adopt(narrow_offsets(x, backend, name), copy) for x in layout.offsets),
+        {slot: backend.adopt(mask, copy) for slot, mask in layout.validity.items()},
+    )
+
+
+def compute(
+    backend: Backend, name: str, operation: Callable[..., Layout], *layouts: Layout
+) -> Layout:
+    """`operation(primitives, *layouts)`, inside the framework or else through numpy."""
+    ops = backend.primitives(array for layout in layouts for array in layout.arrays())
+    if ops is not None:
+        return operation(ops, *layouts)
+    return from_host(operation(HOST, *(to_host(x, backend) for x in layouts)), backend, name)
+
+
+def copied(layout: Layout, backend: Backend, name: str) -> Layout:
+    """`layout` in new memory of the same framework, with its gradients."""
+    ops = backend.primitives(layout.arrays())
+    return layout.map(ops.copy) if ops else from_host(to_host(layout, backend), backend, name, True)
+
+
+def refused_copy(name: str, reason: str) -> CopyError:
+    return CopyError(
+        f"{name!r} cannot be shared: {reason}", "Leave out copy=False to allow one copy."
+    )
+
+
+def narrow_offsets(offsets: HostArray, backend: Backend, name: str) -> HostArray:
+    dtype = backend.narrowed(_INT64)
+    if dtype == _INT64:
+        return offsets
+    if offsets[-1] > np.iinfo(dtype).max:
+        raise ConversionError(
+            f"{name!r} has {offsets[-1]:,} values, too many for {backend.name}'s {dtype} offsets",
+            backend.narrowing_remedy,
+        )
+    return offsets.astype(dtype)
+
+
+def narrowed_schema(schema: ColumnSchema, backend: Backend) -> ColumnSchema:
+    """`schema` with the dtype that its values have in `backend`. Times keep their unit."""
+    if schema.dtype.is_opaque or schema.dtype.kind == "temporal":
+        return schema
+    stored = backend.narrowed(schema.dtype.storage)
+    return schema if stored == schema.dtype.storage else schema.with_dtype(stored)
+
+
+def cast_values(layout: Layout, dtype: np.dtype[np.generic], name: str, remedy: str) -> Layout:
+    """A host layout with its values as `dtype`. Raises `ConversionError` if one would be lost."""
+    values = layout.values
+    if values.dtype == dtype:
+        return layout
+    present = layout.validity.get((len(layout.offsets) + values.ndim - 1, OWN))
+    if present is not None:
+        values = np.where(present, values, np.zeros((), values.dtype))
+    cast, lost = checked_cast(values, dtype)
+    if lost is not None:
+        raise ConversionError(
+            f"{name!r} holds {values.flat[lost]}, which {DType(dtype)} cannot",
+            remedy,
+            row=layout.row_of(lost),
+        )
+    return layout._replace(values=cast)
