@@ -10,22 +10,28 @@ from typing import Any
 
 import numba
 import numpy as np
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-ROWS, LENGTHS, ACCUMULATE, RUNS = range(4)
+DEAL, SETTLE = range(2)
+BUCKET_ROWS = 1 << 15
 
 _Indices = NDArray[np.int64]
 
 
 @intrinsic
-def _pointer(_context: Any, _address: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.inttoptr(args[0], cgutils.voidptr_t)
+def _prefetch(_context: Any, _address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        pointer, int32 = cgutils.voidptr_t, cgutils.int32_t
+        kind = ir.FunctionType(ir.VoidType(), [pointer, int32, int32, int32])
+        hint = builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
+        read, keep, data = int32(0), int32(3), int32(1)
+        builder.call(hint, [builder.inttoptr(args[0], pointer), read, keep, data])
 
-    return types.voidptr(types.int64), generate
+    return types.void(types.int64), generate
 
 
 @intrinsic
@@ -35,11 +41,6 @@ def _copy(_context: Any, _target: Any, _source: Any, _size: Any) -> Any:
         cgutils.raw_memcpy(builder, target, source, args[2], 1)
 
     return types.void(types.int64, types.int64, types.int64), generate
-
-
-@numba.njit(inline="always")
-def _int64s(address: int, count: int) -> Any:
-    return numba.carray(_pointer(address), count, np.int64)
 
 
 @numba.njit(inline="always")
@@ -63,36 +64,46 @@ def _scatter_rows(target: int, source: int, places: _Indices, width: int) -> Non
         _scatter(target, source, places, width)
 
 
-@numba.njit("void(int64[:, ::1], uint32[::1])", nogil=True, cache=True)
-def run_jobs(jobs: _Indices, destinations: _Indices) -> None:
-    """Each job: kind, first row, rows, bytes a value, source, target, and the offsets of both."""
+@numba.njit("void(int64[:, ::1], uint32[::1], uint32[::1], uint8[::1])", nogil=True, cache=True)
+def run_jobs(jobs: _Indices, slots: _Indices, places: _Indices, scratch: _Indices) -> None:
+    """Each job is: kind, first row, rows, bytes a row, source address, target address."""
+    spare = np.int64(scratch.ctypes.data)
     for job in jobs:
-        kind, first, rows, width = job[0], job[1], job[2], job[3]
-        source, target = job[4], job[5]
-        places = destinations[first : first + rows]
-        if kind == ROWS:
-            _scatter_rows(target, source, places, width)
+        kind, first, rows, width, source, target = job[0], job[1], job[2], job[3], job[4], job[5]
+        if kind == DEAL:
+            _scatter_rows(target, source, slots[first : first + rows], width)
             continue
-        old, new = _int64s(job[6], rows + 1), _int64s(job[7], len(destinations) + 1)
-        if kind == LENGTHS:
-            for i in range(rows):
-                new[places[i] + 1] = old[i + 1] - old[i]
-        elif kind == ACCUMULATE:
-            total = new[0] = 0
-            for i in range(1, len(new)):
-                total += new[i]
-                new[i] = total
-        else:
-            for i in range(rows):
-                size = (old[i + 1] - old[i]) * width
-                _copy(target + new[places[i]] * width, source + old[i] * width, size)
+        for start in range(0, len(places), BUCKET_ROWS):
+            local, bucket = places[start : start + BUCKET_ROWS], target + start * width
+            _copy(spare, bucket, len(local) * width)
+            _scatter_rows(bucket, spare, local, width)
 
 
-@numba.njit("void(int64[::1], int64, int64, int64)", nogil=True, cache=True)
-def interleave(sources: _Indices, target: int, rows: int, width: int) -> None:
-    """Write vectors as the columns of a matrix, a cache-sized band of rows at a time."""
+@numba.njit("void(uint32[::1], uint32[::1], int64[::1])", nogil=True, cache=True)
+def route(slots: _Indices, places: _Indices, next_slot: _Indices) -> None:
+    """Turn the destinations in `slots` into the two steps that `run_jobs` takes."""
+    for i in range(len(slots)):
+        bucket = slots[i] // BUCKET_ROWS
+        slot = next_slot[bucket]
+        next_slot[bucket] += 1
+        places[slot] = slots[i] % BUCKET_ROWS
+        slots[i] = slot
+
+
+@numba.njit("void(int64, int64[::1], int64[::1], int64)", nogil=True, cache=True)
+def gather(target: int, sources: _Indices, offsets: _Indices, width: int) -> None:
+    """Copy a run from each address in `sources`, back to back; `offsets` give their lengths."""
+    for i in range(len(sources)):
+        _prefetch(sources[min(i + 16, len(sources) - 1)])
+        size = (offsets[i + 1] - offsets[i]) * width
+        _copy(target, sources[i], size)
+        target += size
+
+
+@numba.njit("void(int64[::1], int64, int64, int64, uint32[::1])", nogil=True, cache=True)
+def interleave(sources: _Indices, target: int, rows: int, width: int, places: _Indices) -> None:
+    """Write vectors as the columns of a matrix, in bands whose rows start at `places`."""
     count = len(sources)
-    places = np.arange(256) * count
     for first in range(0, rows, len(places)):
         band = places[: rows - first]
         for i in range(count):

@@ -10,6 +10,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 ALIGNMENT = 64
+# Arrow's pool reuses freed pages, which spares page faults, but it holds on to several times the
+# memory in use when blocks are large. From this size on, malloc gives each straight back.
+_LARGEST_POOLED = 32 << 20
 
 
 def address(array: NDArray[Any]) -> int:
@@ -17,14 +20,14 @@ def address(array: NDArray[Any]) -> int:
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any], aligned_row: int = 0) -> NDArray[Any]:
-    """An uninitialised array whose row `aligned_row` starts on a 64-byte boundary.
-
-    Arrow's pool aligns its buffers and reuses freed pages; `np.empty` does neither.
-    """
+    """An uninitialised array whose row `aligned_row` starts on a 64-byte boundary."""
     row_bytes = math.prod(shape[1:]) * dtype.itemsize
     lead = -aligned_row * row_bytes % ALIGNMENT
-    buffer = pa.allocate_buffer(lead + shape[0] * row_bytes or ALIGNMENT)
-    return np.ndarray(shape, dtype, buffer, lead)
+    size = lead + shape[0] * row_bytes
+    if size < _LARGEST_POOLED:
+        return np.ndarray(shape, dtype, pa.allocate_buffer(size or ALIGNMENT), lead)
+    block = np.empty(size + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, block, lead + -address(block) % ALIGNMENT)
 
 
 def aligned_copy(array: NDArray[Any], dtype: np.dtype[Any] | None = None) -> NDArray[Any]:

@@ -28,12 +28,12 @@ class HostPrimitives(Primitives):
         return np.concatenate(arrays, out=empty(shape, arrays[0].dtype))
 
     def stack(self, columns: Sequence[Array]) -> Array:
-        out = empty((len(columns[0]), len(columns)), columns[0].dtype)
-        if out.size < _KERNEL_SIZE:
-            return np.stack(columns, axis=1, out=out)
+        shape = (len(columns[0]), len(columns))
+        if shape[0] * shape[1] < _KERNEL_SIZE:
+            return np.stack(columns, axis=1, out=empty(shape, columns[0].dtype))
         from merlin_arrow.backends.scatter import interleave
 
-        return interleave(columns, out)
+        return interleave(columns)
 
 
 HOST = HostPrimitives(np)

@@ -11,99 +11,96 @@ from merlin_arrow.backends import kernels
 from merlin_arrow.backends.base import HostArray
 from merlin_arrow.backends.memory import address, empty
 
-_INT64 = np.dtype(np.int64)
+_UINT32 = np.dtype(np.uint32)
+_BAND_ROWS = 256
 
 
 class Permutation:
-    """A uniformly random order, a function of its size and seed alone.
+    """A uniformly random order of `size` rows, a function of the size and the seed alone.
 
-    Row i moves to position `destinations[i]`.
+    Rows move in two steps, which together beat one step that misses the cache for every row:
+    they are dealt in order into cache-sized buckets, and then settled within each.
     """
 
     def __init__(self, size: int, seed: int) -> None:
         if size >= 2**32:
             raise ValueError(f"Cannot mix {size:,} rows at once. Use a window below 2**32 rows.")
-        self.destinations = empty((size,), np.dtype(np.uint32))
-        kernels.permute(self.destinations, seed)
+        self.size = size
+        self._slots, self._places = empty((size,), _UINT32), empty((size,), _UINT32)
+        kernels.permute(self._slots, seed)
+        kernels.route(self._slots, self._places, np.arange(0, size, kernels.BUCKET_ROWS))
+
+    def apply(
+        self, columns: Sequence[Sequence[HostArray]], aligned_row: int = 0
+    ) -> list[HostArray]:
+        """Each column's chunks, joined and permuted along the first axis."""
+        jobs, results, alive = [], [], []
+        for chunks in columns:
+            out, first = empty((self.size, *chunks[0].shape[1:]), chunks[0].dtype, aligned_row), 0
+            width, target = _common_width([out, *chunks]), address(out)
+            for chunk in chunks:
+                alive.append(np.ascontiguousarray(chunk))
+                jobs.append((kernels.DEAL, first, len(chunk), width, address(alive[-1]), target))
+                first += len(chunk)
+            if first != self.size:
+                raise ValueError(f"Expected {self.size} rows, found {first}")
+            jobs.append((kernels.SETTLE, 0, 0, width, 0, target))
+            results.append(out)
+        if jobs:
+            table = np.array(jobs, np.int64)
+            spare = min(self.size, kernels.BUCKET_ROWS) * int(table[:, 3].max())
+            kernels.run_jobs(table, self._slots, self._places, empty((spare,), np.dtype(np.uint8)))
+        return results
 
     def sources(self) -> HostArray:
-        """The inverse: for each position, the row that moves there."""
-        moves = Scatter(self)
-        inverse = moves.rows([np.arange(len(self.destinations))])
-        moves.run()
-        return inverse
+        """For each position, the row that moves there."""
+        return self.apply([[np.arange(self.size)]])[0]
 
 
-class Scatter:
-    """Joins chunks and permutes their rows in one pass, for many columns in one call.
+class Runs:
+    """Rows of several values each, in permuted order, that stay where they are until gathered.
 
-    `rows` and `runs` return arrays that hold their values once `run` has been called.
+    Row i of a chunk is `chunk[offsets[i]:offsets[i + 1]]`.
     """
 
-    def __init__(self, permutation: Permutation) -> None:
-        self._destinations = permutation.destinations
-        self._jobs: list[tuple[int, ...]] = []
-        self._alive: list[HostArray] = []
+    def __init__(
+        self, chunks: Sequence[HostArray], offsets: Sequence[HostArray], permutation: Permutation
+    ) -> None:
+        self._chunks = [np.ascontiguousarray(chunk) for chunk in chunks]
+        self._width = _common_width(chunks)
+        starts, lengths = [], []
+        for chunk, bounds in zip(self._chunks, offsets, strict=True):
+            lengths.append(np.diff(bounds))
+            if bounds[0] < 0 or bounds[-1] > len(chunk) or lengths[-1].min(initial=0) < 0:
+                raise ValueError("Offsets must not decrease or point outside the values")
+            starts.append(bounds[:-1] * self._width + address(chunk))
+        self._starts, self._lengths = permutation.apply([starts, lengths])
 
-    def rows(self, chunks: Sequence[HostArray], aligned_row: int = 0) -> HostArray:
-        """Permute along the first axis."""
-        out, width = _target(chunks, aligned_row)
-        target = self._hold(out)
-        for span, chunk in zip(self._spans([len(c) for c in chunks]), chunks, strict=True):
-            self._jobs.append((kernels.ROWS, *span, width, self._hold(chunk), target, 0, 0))
-        return out
-
-    def runs(
-        self, chunks: Sequence[HostArray], offsets: Sequence[HostArray]
-    ) -> tuple[HostArray, HostArray]:
-        """Permute ragged rows, whose offsets are known not to decrease: (values, offsets)."""
-        for chunk, bounds in zip(chunks, offsets, strict=True):
-            if bounds.dtype != _INT64 or bounds[0] != 0 or bounds[-1] != len(chunk):
-                raise ValueError("Offsets must be int64, and run from 0 to the number of values")
-        out, width = _target(chunks)
-        new_offsets = empty((len(self._destinations) + 1,), _INT64)
-        target, new = self._hold(out), self._hold(new_offsets)
-        spans = self._spans([len(bounds) - 1 for bounds in offsets])
-        parts = [
-            (*span, width, self._hold(chunk), target, self._hold(bounds), new)
-            for span, chunk, bounds in zip(spans, chunks, offsets, strict=True)
-        ]
-        self._jobs += [(kernels.LENGTHS, *part) for part in parts]
-        self._jobs.append((kernels.ACCUMULATE, *parts[0]))
-        self._jobs += [(kernels.RUNS, *part) for part in parts]
-        return out, new_offsets
-
-    def run(self) -> None:
-        kernels.run_jobs(np.array(self._jobs, np.int64).reshape(-1, 8), self._destinations)
-        self._jobs.clear()
-        self._alive.clear()
-
-    def _hold(self, array: HostArray) -> int:
-        self._alive.append(np.ascontiguousarray(array))
-        return address(self._alive[-1])
-
-    def _spans(self, counts: list[int]) -> list[tuple[int, int]]:
-        spans, first = [], 0
-        for count in counts:
-            spans.append((first, count))
-            first += count
-        if first != len(self._destinations):
-            raise ValueError(f"Expected {len(self._destinations)} rows, found {first}")
-        return spans
+    def gather(self, start: int, stop: int) -> tuple[HostArray, HostArray]:
+        """The values and offsets of the rows at positions `start` to `stop`."""
+        sources, like = self._starts[start:stop], self._chunks[0]
+        offsets = np.zeros(len(sources) + 1, np.int64)
+        np.cumsum(self._lengths[start:stop], out=offsets[1:])
+        values = empty((int(offsets[-1]), *like.shape[1:]), like.dtype)
+        kernels.gather(address(values), sources, offsets, self._width)
+        return values, offsets
 
 
-def _target(chunks: Sequence[HostArray], aligned_row: int = 0) -> tuple[HostArray, int]:
+def _common_width(chunks: Sequence[HostArray]) -> int:
+    """The bytes of one entry of the first axis."""
     dtype, trailing = chunks[0].dtype, chunks[0].shape[1:]
     if any(chunk.dtype != dtype or chunk.shape[1:] != trailing for chunk in chunks):
         raise ValueError("Chunks differ in dtype or shape")
-    out = empty((sum(map(len, chunks)), *trailing), dtype, aligned_row)
-    return out, math.prod(trailing) * dtype.itemsize
+    return math.prod(trailing) * dtype.itemsize
 
 
-def interleave(columns: Sequence[HostArray], out: HostArray) -> HostArray:
-    """Write vectors as the columns of the contiguous matrix `out`."""
+def interleave(columns: Sequence[HostArray]) -> HostArray:
+    """Vectors of one dtype as the columns of a matrix."""
+    out = empty((len(columns[0]), len(columns)), columns[0].dtype)
     if any(column.dtype != out.dtype or column.shape != out.shape[:1] for column in columns):
         raise ValueError("Columns differ in dtype or length")
     alive = [np.ascontiguousarray(column) for column in columns]
-    kernels.interleave(np.array(list(map(address, alive))), address(out), len(out), out.itemsize)
+    sources = np.array(list(map(address, alive)))
+    band = np.arange(_BAND_ROWS, dtype=_UINT32) * len(columns)
+    kernels.interleave(sources, address(out), len(out), out.itemsize, band)
     return out

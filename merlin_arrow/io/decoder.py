@@ -30,7 +30,7 @@ class Decoder:
         self, source: ParquetSource, names: list[str], row_bytes: float, use_polars: bool
     ) -> None:
         self.source, self.names, self.row_bytes = source, names, max(row_bytes, 1)
-        self._use_polars = use_polars
+        self.use_polars = use_polars
         self._leaves: dict[str, list[str]] = {}
         for name in names:
             self._leaves.setdefault(source.schema[name].root, []).append(name)
@@ -57,7 +57,7 @@ class Decoder:
             run = [group for _, group in numbered]
             numbers, rows = [group.number for group in run], sum(group.rows for group in run)
             table = None
-            if self._use_polars and polars_decoder.worthwhile(file, rows * self.row_bytes):
+            if self.use_polars and polars_decoder.worthwhile(file, rows * self.row_bytes):
                 columns = [file.schema.columns[root] for root in self._leaves]
                 table = polars_decoder.decode(file, reader.metadata, numbers, columns)
             if table is None:
@@ -81,7 +81,7 @@ class Decoder:
             self._indices[file.schema] = indices
         return self._indices[file.schema]
 
-    def completed(self, file: File, table: pa.Table, first_row: int, rows: int) -> pa.Table:
+    def completed(self, file: File, table: pa.Table | None, first_row: int, rows: int) -> pa.Table:
         """`table` with the selected columns that `file` does not store."""
         derived = {}
         for name, value in file.derived.items():
@@ -93,7 +93,8 @@ class Decoder:
                     derived[name] = pa.repeat(value, rows)
         if not derived:
             return table
-        return pa.table(dict(zip(table.column_names, table.columns, strict=True)) | derived)
+        stored = {} if table is None else dict(zip(table.column_names, table.columns, strict=True))
+        return pa.table(stored | derived)
 
     def imported(self, batch: pa.RecordBatch) -> Chunk:
         chunk: Chunk = {}
@@ -121,45 +122,39 @@ class Cursor:
     def __init__(self, decoder: Decoder, group: RowGroup, step: int) -> None:
         self._decoder, self._group, self._step = decoder, group, step
         self._batches: Iterator[pa.RecordBatch] | None = None
-        self._held: pa.Table = pa.table({})
-        self._position = 0  # of the first row of `_held`
+        self._held: pa.RecordBatch | None = None
+        self._position = 0  # of the next row to come
 
-    def read(self, start: int, stop: int) -> list[Chunk]:
+    def read(self, start: int, stop: int) -> Iterator[Chunk]:
         """Rows `start` to `stop`. Rows before `start` that were not read yet are passed over."""
-        decoder, file = self._decoder, self._group.file
-        chunks: list[Chunk] = []
-        with reading(file.path):
-            for first, table in self._tables(start, stop):
-                rows = len(table) or stop - start
-                complete = decoder.completed(file, table, self._group.first_row + first, rows)
-                chunks += map(decoder.imported, complete.to_batches())
-        if stop == self._group.rows:
-            self._batches = None
-        return chunks
-
-    def _tables(self, start: int, stop: int) -> Iterator[tuple[int, pa.Table]]:
         decoder, group = self._decoder, self._group
-        indices = decoder.column_indices(group.file)
+        with reading(group.file.path):
+            group.file.check_unchanged()
+            while self._position < start:
+                self._next(start)
+            while (first := self._position) < stop:
+                stored = self._next(stop)
+                rows = self._position - first
+                complete = decoder.completed(group.file, stored, group.first_row + first, rows)
+                yield from map(decoder.imported, complete.to_batches())
+        if stop == group.rows:
+            self._batches = self._held = None
+
+    def _next(self, stop: int) -> pa.Table | None:
+        """The next rows, up to `stop` at most. None if none of the columns is stored."""
+        group, indices = self._group, self._decoder.column_indices(self._group.file)
         if not indices:
-            yield start, pa.table({})
-            return
-        group.file.check_unchanged()
+            self._position = stop
+            return None
         if self._batches is None:
-            reader = decoder.source.footers.open(group.file)
+            reader = self._decoder.source.footers.open(group.file)
             self._batches = reader.iter_batches(self._step, [group.number], indices, False)
-        while self._position < stop:
-            if not len(self._held):
-                batch = next(self._batches, None)
-                if batch is None:
-                    raise miscounted(group.rows, self._position)
-                self._held = pa.Table.from_batches([batch])
-            count = min(
-                len(self._held), (stop if self._position >= start else start) - self._position
-            )
-            if self._position >= start:
-                yield self._position, self._held.slice(0, count)
-            self._held = self._held.slice(count)
-            self._position += count
+        batch = self._held or next(self._batches, None)
+        if batch is None:
+            raise miscounted(group.rows, self._position)
+        count = min(len(batch), stop - self._position)
+        self._held, self._position = batch.slice(count), self._position + count
+        return pa.Table.from_batches([batch.slice(0, count)])
 
 
 def miscounted(promised: int, found: int) -> DataError:

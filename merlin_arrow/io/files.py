@@ -68,7 +68,7 @@ def _expand(path: Path) -> tuple[list[Path], Path]:
     for match in matches:
         found.update(_walk(match, ()) if match.is_dir() else [match])
     folders = {file.parent for file in found}
-    for folder in {above for folder in folders for above in _table_roots(folder, root)}:
+    for folder in {above for start in folders for above in _table_roots(start, root)}:
         _refuse_table_formats(folder)
     return sorted(found, key=_natural), root
 

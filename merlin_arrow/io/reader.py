@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import groupby
 from typing import NamedTuple
@@ -29,7 +29,7 @@ class Piece(NamedTuple):
 class Job(NamedTuple):
     """Decodes some columns of some consecutive pieces."""
 
-    run: Callable[[], list[Chunk]]
+    run: Callable[[], Iterable[Chunk]]
     cursor: Cursor | None = None
     """Jobs with the same cursor must run one at a time, in order."""
 
@@ -48,13 +48,7 @@ class Reader:
         weights: dict[str, float] = {}
         for name, weight in source.weights(schema.column_names).items():
             weights[schema[name].root] = weights.get(schema[name].root, 0) + weight
-        large = rows * sum(weights.values()) >= polars_decoder.MIN_DATASET_BYTES
-        file_schemas = {file.schema for file in source.files} if large else ()
-        fast = {
-            n for n in weights if large and all(polars_decoder.suits(s, n) for s in file_schemas)
-        }
-        if fast and not polars_decoder.load():
-            fast = set()
+        fast = _suiting_polars(source, weights, window)
         piece_rows = min(window or rows, rows / max(len(source.groups), 1))
         self.bundles: list[Decoder] = []
         for is_fast in (True, False):
@@ -69,10 +63,14 @@ class Reader:
     def jobs(self, bundle: int, pieces: Sequence[Piece]) -> Iterator[Job]:
         """The jobs whose chunks, in order, are the rows of `pieces`."""
         decoder, groups = self.bundles[bundle], self._source.groups
-        for whole, run in groupby(pieces, lambda p: p.stop - p.start == groups[p.group].rows):
-            if whole:
+        most_rows = math.inf if decoder.use_polars else JOB_BYTES / decoder.row_bytes
+        for at_once, run in groupby(
+            pieces, lambda piece: piece.stop - piece.start == groups[piece.group].rows <= most_rows
+        ):
+            if at_once:
                 for numbers in _packed(list(run), JOB_BYTES / decoder.row_bytes):
-                    yield Job(partial(decoder.read_groups, [groups[i] for i in numbers]))
+                    chosen = [groups[number] for number in numbers]
+                    yield Job(partial(decoder.read_groups, chosen))
                 continue
             for group, start, stop in run:
                 cursor = self._cursors.pop((bundle, group), None)
@@ -82,6 +80,18 @@ class Reader:
                 if stop < groups[group].rows:
                     self._cursors[bundle, group] = cursor
                 yield Job(partial(cursor.read, start, stop), cursor)
+
+
+def _suiting_polars(
+    source: ParquetSource, weights: dict[str, float], window: int | None
+) -> set[str]:
+    """The columns to offer to polars, which is imported only if there are any."""
+    whole = sum(group.rows for group in source.groups if not window or group.rows < 2 * window)
+    if whole * sum(weights.values()) < polars_decoder.MIN_DATASET_BYTES:
+        return set()
+    schemas = {file.schema for file in source.files}
+    names = {name for name in weights if all(polars_decoder.suits(s, name) for s in schemas)}
+    return names if names and polars_decoder.load() else set()
 
 
 def bundled(weights: dict[str, float], count: int) -> list[dict[str, float]]:

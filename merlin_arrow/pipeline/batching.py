@@ -1,4 +1,4 @@
-"""Cutting windows into exact batches."""
+"""Cutting blocks into exact batches."""
 
 from __future__ import annotations
 
@@ -14,34 +14,25 @@ from merlin_arrow.table.tensors import Output
 from merlin_arrow.table.transfer import narrow_offsets
 
 
-def whole_batches(tables: Iterator[Table], size: int, drop_last: bool) -> Iterator[Table]:
-    """The same rows as tables that each hold whole batches, and then any short last batch."""
-    waiting: list[Table] = []
-    missing = 0
-    for table in tables:
-        head = min(missing, len(table))
-        if head:
-            waiting.append(table.slice(0, head))
-            missing -= head
-            if not missing:
-                yield _copied(waiting)
-                waiting = []
-        end = len(table) - (len(table) - head) % size
-        if end - head > size:
-            yield table.slice(head, end - head - size)
-        # The caller still holds this batch while the next windows load. As a view, it would
-        # keep the whole of this one alive.
-        if end > head:
-            yield _copied([table.slice(end - size, size)])
-        if end < len(table):
-            waiting, missing = [_copied([table.slice(end)])], size - (len(table) - end)
-        del table
-    if waiting and not drop_last:
-        yield _copied(waiting)
+def whole_batches(blocks: Iterator[Table], size: int, drop_last: bool) -> Iterator[Table]:
+    """The blocks of a run, with the parts of a batch that spans windows joined."""
+    parts: list[Table] = []
+    missing = size
+    for block in blocks:
+        if len(block) >= size:
+            yield block
+        else:
+            parts.append(block)
+            missing -= len(block)
+        del block  # it may be the last reference to a window
+        if not missing:
+            yield _joined(parts)
+            parts, missing = [], size
+    if parts and not drop_last:
+        yield _joined(parts)
 
 
-def _copied(parts: Sequence[Table]) -> Table:
-    parts = [*parts, parts[0].slice(0, 0)] if len(parts) == 1 else parts
+def _joined(parts: Sequence[Table]) -> Table:
     columns = (
         Column(same[0].schema, concat_rows(HOST, *(column.layout for column in same)))
         for same in zip(*(part.columns for part in parts), strict=True)

@@ -1,4 +1,4 @@
-"""Running a plan: each window is decoded, permuted and finished on worker threads."""
+"""Scheduling a plan's windows on worker threads, no further ahead than memory allows."""
 
 from __future__ import annotations
 
@@ -8,34 +8,29 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
 from functools import partial
-from typing import TYPE_CHECKING
+from itertools import pairwise
+from typing import Any, NamedTuple
 
-from merlin_arrow.backends import NUMPY
-from merlin_arrow.backends.memory import aligned_copy
-from merlin_arrow.backends.numpy import HOST
 from merlin_arrow.errors import Error
 from merlin_arrow.io import Reader
 from merlin_arrow.io.decoder import Chunk, Cursor
-from merlin_arrow.io.reader import JOB_BYTES, Job, bundled
+from merlin_arrow.io.reader import JOB_BYTES, bundled
+from merlin_arrow.pipeline.assembly import Assembly, Finish
 from merlin_arrow.pipeline.order import Window
 from merlin_arrow.pipeline.plan import Plan
 from merlin_arrow.pipeline.workers import Task, Workers
-from merlin_arrow.table import Column, Table
-from merlin_arrow.table.conform import conform
-from merlin_arrow.table.layout import Layout, concat_rows
-
-if TYPE_CHECKING:
-    from merlin_arrow.table.permute import Permutation
-
-Finish = Callable[[Table], Table]
+from merlin_arrow.table import Table
 
 # Within a window, later stages go first: they free memory, and their input is still in cache.
-_FINISH, _JOIN, _PERMUTE, _DECODE = range(4)
+_BLOCK, _JOIN, _PREPARE, _DECODE = range(4)
+_BLOCK_BYTES = 8 << 20
+_LEAST_BLOCK_BYTES_PER_COLUMN = 256 << 10
+_SMALL_WINDOW_BYTES = 64 << 20
 
 
 def load_kernels() -> None:
     """Import numba and the kernels here, so that no worker is inside an import during a fork."""
-    importlib.import_module("merlin_arrow.table.permute")
+    importlib.import_module("merlin_arrow.backends.scatter")
 
 
 class Stopped(Error, RuntimeError):
@@ -46,11 +41,20 @@ class Stopped(Error, RuntimeError):
         )
 
 
+class _Block(NamedTuple):
+    window: Window
+    rows: int
+    submit: list[Callable[[], Task]]
+    """Emptied when called, because it holds the window's memory."""
+    task: list[Task]
+    table: list[Table]
+
+
 class Run:
     """One pass over `windows`. Whoever makes it must close it.
 
     By default two windows are alive: the one being consumed and the next. Only one at a time is
-    joined, which is when it may be held twice, so memory peaks at three windows.
+    decoded or joined, which takes up to twice its size, so memory peaks near three windows.
     """
 
     def __init__(self, plan: Plan, windows: Iterable[Window], finish: Finish | None = None) -> None:
@@ -58,123 +62,94 @@ class Run:
             load_kernels()
         self._plan, self._windows, self._finish = plan, iter(windows), finish
         self._reader = Reader(plan.source, plan.schema, plan.shuffle and plan.shuffle.window)
+        self._step = _block_rows(plan)
         self._workers = Workers(plan.thread_count)
-        self._started: deque[tuple[_Assembly, Task]] = deque()
-        self._last_of_cursor: dict[Cursor, Task] = {}
+        self._blocks: deque[_Block] = deque()
+        self._last_decodes: dict[int | Cursor, list[Task]] = {}
+        self._last_joins: list[Task] = []
 
     def tables(self) -> Iterator[Table]:
-        """A table for each window. Let go of one before asking for the next."""
-        while self._start_enough():
+        """Blocks that hold whole batches or a part of one. Let go of each before the next."""
+        while self._look_ahead():
             try:
-                self._started[0][1].result()
+                self._blocks[0].task[0].result()
             except CancelledError:
                 raise Stopped from None
-            yield self._started.popleft()[0].tables.pop()
+            yield self._blocks.popleft().table.pop()
 
     def close(self) -> None:
         self._workers.close()
-        self._started.clear()
-        self._last_of_cursor.clear()
         self._reader.close()
+        self._blocks.clear()
+        self._last_decodes, self._last_joins = {}, []
 
-    def _start_enough(self) -> bool:
-        """Start the next window, and enough after it to cover the prefetch. False at the end."""
+    def _look_ahead(self) -> bool:
+        """Start what the next block and the prefetch need. False at the end of the epoch."""
         if self._workers.closed:
             raise Stopped
-        size = self._plan.batch_size
-        amounts = [assembly.window.rows / size if size else 1 for assembly, _ in self._started]
-        ahead = sum(amounts[1:])
-        while not self._started or ahead < self._plan.prefetch:
-            window = next(self._windows, None)
-            if window is None:
+        plan, blocks = self._plan, self._blocks
+        wanted = plan.prefetch * (plan.batch_size or 1)
+        while not blocks or (wanted and self._rows_beyond_this_window() < wanted):
+            if (window := next(self._windows, None)) is None:
                 break
-            ahead += (window.rows / size if size else 1) if self._started else 0
-            self._started.append(self._start(window))
-        return bool(self._started)
+            self._start(window)
+        room = wanted and max(wanted, plan.thread_count * self._step)
+        for block in blocks:
+            if block.submit:
+                block.task.append(block.submit.pop()())
+            room -= block is not blocks[0] and block.rows
+            if room <= 0:
+                break
+        return bool(blocks)
 
-    def _start(self, window: Window) -> tuple[_Assembly, Task]:
-        assembly, submit = _Assembly(self._plan, window), self._workers.submit
-        gates = [self._started[-1][1]] if self._started else []
-        if window.seed is not None:
-            gates.append(submit(assembly.permute, (window.start, _PERMUTE)))
-        joins, last_of_cursor = [], {}
-        for number, decoder in enumerate(self._reader.bundles):
+    def _rows_beyond_this_window(self) -> int:
+        first, last = self._blocks[0].window, self._blocks[-1].window
+        return last.start + last.rows - first.start - first.rows
+
+    def _start(self, window: Window) -> None:
+        assembly, submit = Assembly(self._plan, window, self._finish), self._workers.submit
+        before = [submit(assembly.prepare, (window.start, _PREPARE)), *self._last_joins]
+        earlier, self._last_decodes, joins = self._last_decodes, {}, []
+        is_large = (
+            window.rows * sum(d.row_bytes for d in self._reader.bundles) > _SMALL_WINDOW_BYTES
+        )
+        for bundle, decoder in enumerate(self._reader.bundles):
             decodes, results = [], []
-            for job in self._reader.jobs(number, window.pieces):
+            for job in self._reader.jobs(bundle, window.pieces):
                 chunks: list[Chunk] = []
-                earlier = self._last_of_cursor.get(job.cursor) if job.cursor else None
-                work, after = partial(_decode, job, chunks), [earlier] if earlier else []
-                decodes.append(submit(work, (window.start, _DECODE), after))
+                after = earlier.get(bundle, []) if is_large else []
+                after = after + earlier.pop(job.cursor, []) if job.cursor else after
+                decodes.append(
+                    submit(partial(_keep, chunks.extend, job.run), (window.start, _DECODE), after)
+                )
                 results.append(chunks)
                 if job.cursor:
-                    last_of_cursor[job.cursor] = decodes[-1]
+                    self._last_decodes[job.cursor] = decodes[-1:]
+            self._last_decodes[bundle] = decodes
             count = math.ceil(window.rows * decoder.row_bytes / JOB_BYTES)
             for names in bundled(self._plan.source.weights(decoder.names), count):
                 work = partial(assembly.join, list(names), results)
-                joins.append(submit(work, (window.start, _JOIN), [*decodes, *gates]))
-        self._last_of_cursor = {
-            cursor: task for cursor, task in self._last_of_cursor.items() if not task.done()
-        } | last_of_cursor
-        finish = partial(assembly.finish, self._finish)
-        return assembly, submit(finish, (window.start, _FINISH), joins)
+                joins.append(submit(work, (window.start, _JOIN), [*decodes, *before]))
+        for key, tasks in earlier.items():
+            if isinstance(key, Cursor) and not tasks[0].done():
+                self._last_decodes[key] = tasks
+        self._last_joins = joins
+        for start, stop in pairwise(assembly.edges(self._step)):
+            table: list[Table] = []
+            work = partial(_keep, table.append, partial(assembly.block, start, stop))
+            later = partial(submit, work, (window.start, _BLOCK), joins)
+            self._blocks.append(_Block(window, stop - start, [later], [], table))
 
 
-def _decode(job: Job, into: list[Chunk]) -> None:
-    into.extend(job.run())
+def _keep(store: Callable[[Any], None], make: Callable[[], Any]) -> None:
+    # Not as the task's result, which would live as long as anything depends on the task.
+    store(make())
 
 
-class _Assembly:
-    """One window on its way from decoded chunks to a table."""
-
-    def __init__(self, plan: Plan, window: Window) -> None:
-        self.window, self._plan = window, plan
-        self.tables: list[Table] = []
-        self._permutation: Permutation | None = None
-        self._layouts: dict[str, Layout] = {}
-
-    def permute(self) -> None:
-        from merlin_arrow.table.permute import Permutation
-
-        assert self.window.seed is not None
-        self._permutation = Permutation(self.window.rows, self.window.seed)
-
-    def join(self, names: list[str], results: list[list[Chunk]]) -> None:
-        columns = {n: [chunk.pop(n) for chunks in results for chunk in chunks] for n in names}
-        if self._permutation is None:
-            self._layouts.update((name, _joined(columns.pop(name))) for name in names)
-            return
-        from merlin_arrow.table.permute import permuted
-
-        first_whole_batch = -self.window.start % (self._plan.batch_size or 1)
-        self._layouts.update(permuted(columns, self._permutation, first_whole_batch))
-
-    def finish(self, finish: Finish | None) -> None:
-        schema, stored, layouts = self._plan.schema, self._plan.source.schema, self._layouts
-        try:
-            table = Table(
-                (Column(c, conform(layouts.pop(c.name), NUMPY, stored[c.name], c)) for c in schema),
-                schema,
-            )
-            self.tables.append(finish(table) if finish else table)
-        except Error as error:
-            if error.row is not None:
-                error.place = self._locate(error.row)
-            raise
-        self._permutation = None
-
-    def _locate(self, row: int) -> str:
-        """The file and row that a row of the finished window came from."""
-        if self._permutation is not None:
-            row = int(self._permutation.sources()[row])
-        for piece in self.window.pieces:
-            if row < piece.stop - piece.start:
-                break
-            row -= piece.stop - piece.start
-        group = self._plan.source.groups[piece.group]
-        return f"{group.file.path}, row {group.first_row + piece.start + row}"
-
-
-def _joined(chunks: list[Layout]) -> Layout:
-    """The chunks as one layout that its receiver may write to."""
-    joined = concat_rows(HOST, *chunks)
-    return joined.map(lambda array: array if array.flags.writeable else aligned_copy(array))
+def _block_rows(plan: Plan) -> int:
+    """Whole batches that make a cache-sized block of the columns that are moved block by block."""
+    moved = [name for name in plan.schema.column_names if name not in plan.moved_whole]
+    size = max(_BLOCK_BYTES, _LEAST_BLOCK_BYTES_PER_COLUMN * len(plan.schema))
+    rows = size / max(sum(plan.source.weights(moved).values()), 1)
+    batch = plan.batch_size or 1
+    return math.ceil(rows / batch) * batch

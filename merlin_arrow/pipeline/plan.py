@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from merlin_arrow.io import ParquetSource
 from merlin_arrow.pipeline import order
+from merlin_arrow.pipeline.arrange import moves_whole
 from merlin_arrow.pipeline.order import Shuffle, Window
 from merlin_arrow.pipeline.workers import usable_cores
 from merlin_arrow.schema import Schema
@@ -39,6 +41,14 @@ class Plan:
     @property
     def thread_count(self) -> int:
         return self.threads or usable_cores()
+
+    @cached_property
+    def moved_whole(self) -> frozenset[str]:
+        """The columns that are put in order a window at a time, not a block at a time."""
+        weights = self.source.weights(self.schema.column_names if self.shuffle else ())
+        return frozenset(
+            n for n, size in weights.items() if moves_whole(self.source.schema[n], size)
+        )
 
     def default_window(self) -> int:
         """Over all columns of the files, so that selecting some never changes the order."""

@@ -50,6 +50,8 @@ def _size_in_data(found: ColumnSchema, first: Layout | None, depth: int) -> Dime
 
 def conform(layout: Layout, backend: Backend, found: ColumnSchema, wanted: ColumnSchema) -> Layout:
     """`layout`, which `found` describes, with the dtype and shape of `wanted`."""
+    if found is wanted:
+        return layout
     if found.dtype != wanted.dtype:
         layout = _cast(layout, backend, found, wanted.dtype)
     if found.shape.dims[1:] != wanted.shape.dims[1:]:
