@@ -117,7 +117,8 @@ class Backend(ABC):
         flags = host.flags
         if self.writes_in_place and not flags.writeable:
             return f"its memory is read-only, and {self.name} writes in place"
-        if not flags.c_contiguous and (not self.takes_strides or min(host.strides) < 0):
+        irregular = any(stride < 0 or stride % host.itemsize for stride in host.strides)
+        if irregular or not (flags.c_contiguous or self.takes_strides):
             return f"{self.name} cannot use its strides"
         if not flags.aligned or (self.alignment > 1 and address(host) % self.alignment):
             return f"its memory is not aligned to {max(self.alignment, host.itemsize)} bytes"

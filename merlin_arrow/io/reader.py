@@ -13,7 +13,7 @@ from merlin_arrow.io.decoder import Chunk, Cursor, Decoder
 from merlin_arrow.io.parquet import ParquetSource
 from merlin_arrow.schema import Schema
 
-JOB_BYTES = 32 << 20
+JOB_BYTES = 48 << 20
 """The decoded size that a job aims at: enough to hide its overhead, little enough to spread."""
 _CURSOR_BYTES = 4 << 20
 

@@ -44,7 +44,8 @@ def compute(
     backend: Backend, name: str, operation: Callable[..., Layout], *layouts: Layout
 ) -> Layout:
     """`operation(primitives, *layouts)`, inside the framework or else through numpy."""
-    ops = backend.primitives(array for layout in layouts for array in layout.arrays())
+    arrays = [array for layout in layouts for array in layout.arrays()]
+    ops = backend.primitives(arrays) if arrays else HOST
     if ops is not None:
         return operation(ops, *layouts)
     return from_host(operation(HOST, *(to_host(x, backend) for x in layouts)), backend, name)
