@@ -1,7 +1,7 @@
 """Peak memory of a shuffled epoch, on the workloads and on ten times their rows. Linux only.
 
-The baseline is the process after importing torch and merlin_arrow. numba and polars, which are
-imported on first use, count against us. Each figure is the median of several fresh processes.
+Peaks are above the process with torch, merlin_arrow, numba and polars imported. The last two are
+imported on first use, so their size is shown as well. Each figure is a median of fresh processes.
 """
 
 import argparse
@@ -27,21 +27,27 @@ def status_mb(field: str) -> float:
     )
 
 
-def peak_mb(files: list[Path], window: int | None, pause: float) -> float:
+def peak_mb(files: list[Path], window: int | None, pause: float) -> tuple[float, float]:
     import torch  # noqa: F401
 
     import merlin_arrow as ma
+
+    eager = status_mb("VmRSS")
+    import polars  # noqa: F401
+
+    import merlin_arrow.backends.scatter
 
     baseline = status_mb("VmRSS")
     Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
     for _batch in ma.read_parquet(files).shuffle(0, window).batch(4096).loader("torch"):
         time.sleep(pause)
-    return status_mb("VmHWM") - baseline
+    return status_mb("VmHWM") - baseline, baseline - eager
 
 
-def measure(files: list[Path], window: int | None, pause: float, repeats: int) -> float:
+def measure(files: list[Path], window: int | None, pause: float, repeats: int) -> list[float]:
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
-        return median(pool.submit(peak_mb, files, window, pause).result() for _ in range(repeats))
+        runs = [pool.submit(peak_mb, files, window, pause).result() for _ in range(repeats)]
+    return [median(figures) for figures in zip(*runs, strict=True)]
 
 
 def one_row_group(files: list[Path], target: Path) -> Path:
@@ -58,8 +64,8 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     header = ["workload", "window", "consumer", "window MB", "limit MB", "peak MB"]
-    row(*header, "on 10x the data", "growth")
-    row(*["---"] * (len(header) + 2))
+    row(*header, "on 10x the data", "growth", "numba and polars MB")
+    row(*["---"] * (len(header) + 3))
     for name, folder in workloads.ensure(args.data, seed=args.seed).items():
         files = sorted(folder.glob("*.parquet"))
         first = pq.read_table(files[0])
@@ -68,13 +74,15 @@ def main() -> None:
         cases = [
             ("one file", "fast", files, len(first), file_mb, 0),
             ("one file", "slow", files, len(first), file_mb, 0.002),
-            ("default", "fast", files, None, 2**29 / MB, 0),
+            # Listed three times, or there would be only one or two windows.
+            ("default", "fast", files * 3, None, 2**29 / MB, 0),
             ("1/16 of one row group", "fast", [huge], len(first) // 2, file_mb / 2, 0),
         ]
         for label, consumer, paths, window, size, pause in cases:
-            peak, tenfold = (measure(paths * n, window, pause, args.repeats) for n in (1, 10))
+            peak, imports = measure(paths, window, pause, args.repeats)
+            tenfold, _ = measure(paths * 10, window, pause, args.repeats)
             figures = (f"{x:.0f}" for x in (size, 4 * size + 200, peak, tenfold))
-            row(name, label, consumer, *figures, f"{tenfold / peak - 1:+.0%}")
+            row(name, label, consumer, *figures, f"{tenfold / peak - 1:+.0%}", f"{imports:.0f}")
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pyarrow.parquet import encryption
 
 import merlin_arrow as ma
 from tests import oracle, samples
@@ -45,6 +46,15 @@ def check_shuffled_read(array, data, backend):
 @given(array=samples.arrays(samples.types(STORABLE, lists=PLAIN_LISTS)), data=st.data())
 def test_any_nesting(array, data, backend):
     check_shuffled_read(array, data, backend)
+
+
+def test_every_sample_side_by_side(tmp_path, backend):
+    unstorable = ("run-end", "dictionary of views", "fixed of nothing")
+    path = write(tmp_path / "a", {k: x for k, x in samples.SAMPLES.items() if k not in unstorable})
+    stored = pq.read_table(path)
+    batches = ma.read_parquet(path).batch(2).loader(backend, mask=stored.column_names)
+    for start, batch in zip((0, 2, 4), batches, strict=True):
+        oracle.assert_tensors(batch, stored.slice(start, 2), backend)
 
 
 def test_polars_agrees_with_pyarrow(polars_reads):
@@ -187,6 +197,22 @@ def test_a_file_that_changes_raises(tmp_path, change):
     change(tmp_path / "part_1.parquet")
     with pytest.raises(ma.DataError, match=r"part_1\.parquet"):
         list(loader)
+
+
+@pytest.mark.parametrize("plaintext_footer", [False, True])
+def test_encrypted_files_raise(tmp_path, plaintext_footer):
+    class Keys(encryption.KmsClient):
+        def wrap_key(self, key, master):
+            return key.hex()
+
+    settings = encryption.EncryptionConfiguration(
+        "footer", column_keys={"key": ["b"]}, plaintext_footer=plaintext_footer
+    )
+    factory = encryption.CryptoFactory(lambda _: Keys())
+    properties = factory.file_encryption_properties(encryption.KmsConnectionConfig(), settings)
+    path = write(tmp_path / "a", {"a": [1], "b": [2]}, encryption_properties=properties)
+    with pytest.raises(ma.DataError, match="encrypted"):
+        ma.read_parquet(path)
 
 
 def test_a_declared_schema_is_applied_and_checked(tmp_path):

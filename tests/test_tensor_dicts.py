@@ -88,6 +88,14 @@ def test_tensorflow_strings_cannot_be_none(tensors):
     assert (framework_of(strings), strings.numpy().tolist()) == ("tensorflow", ["é".encode(), b""])
 
 
+def test_text_that_is_not_utf8(tensors):
+    columns = {"s": pa.array([b"\xff"]).view(pa.string())}
+    with pytest.raises(ma.ConversionError, match="'s' holds a string that is not UTF-8"):
+        tensors(columns)
+    binary = ma.Schema([ma.ColumnSchema("s", dtype="binary")])
+    assert lists(tensors(columns, schema=binary)) == {"s": [b"\xff"]}
+
+
 def test_strings_and_times_beside_tensors(tensors):
     got = tensors(
         {"id": [1, 2], "name": ["a", "é"], "ts": pa.array([5, 6], "timestamp[us]")}, "torch"

@@ -9,15 +9,14 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from merlin_arrow.backends.memory import address, aligned_copy
-from merlin_arrow.errors import BackendUnavailableError, CopyError
+from merlin_arrow.errors import BackendUnavailableError, ConversionError, CopyError
 from merlin_arrow.schema import DType
 
 if TYPE_CHECKING:
-    import pyarrow as pa
-
     from merlin_arrow.backends.primitives import Primitives
 
 Array = Any
@@ -131,9 +130,14 @@ class Backend(ABC):
             raise CopyError(reason)
         return self.from_numpy(aligned_copy(host) if reason or copy else host)
 
-    def from_opaque(self, values: pa.Array, shape: Sequence[int]) -> Array:
-        """Strings, binary, decimals or nulls as an array of `shape`."""
-        return values.to_numpy(zero_copy_only=False, writable=True).reshape(shape)
+    def from_opaque(self, values: pa.Array, shape: Sequence[int], name: str) -> Array:
+        """The strings, binary, decimals or nulls of the column `name`, as an array of `shape`."""
+        try:
+            return values.to_numpy(zero_copy_only=False, writable=True).reshape(shape)
+        except pa.ArrowException as error:
+            raise ConversionError(
+                f"{name!r} holds a string that is not UTF-8", "Give it the dtype 'binary'."
+            ) from error
 
     def adopt_dense(self, blocks: Sequence[HostArray]) -> list[Iterator[Array]]:
         """For each block of shape [batches, rows, ...], an iterator over its batches.

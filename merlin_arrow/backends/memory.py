@@ -10,9 +10,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 ALIGNMENT = 64
-# Arrow's pool reuses freed pages, which spares page faults, but it holds on to several times the
-# memory in use when blocks are large. From this size on, malloc gives each straight back.
-_LARGEST_POOLED = 32 << 20
+# Arrow's pool reuses freed pages, which spares page faults. But for small blocks it costs more
+# than that to give up the GIL, and with large ones it holds several times the memory in use.
+_POOLED_SIZES = range(128 << 10, 32 << 20)
 
 
 def address(array: NDArray[Any]) -> int:
@@ -24,8 +24,8 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any], aligned_row: int = 0) ->
     row_bytes = math.prod(shape[1:]) * dtype.itemsize
     lead = -aligned_row * row_bytes % ALIGNMENT
     size = lead + shape[0] * row_bytes
-    if size < _LARGEST_POOLED:
-        return np.ndarray(shape, dtype, pa.allocate_buffer(size or ALIGNMENT), lead)
+    if size in _POOLED_SIZES:
+        return np.ndarray(shape, dtype, pa.allocate_buffer(size), lead)
     block = np.empty(size + ALIGNMENT, np.uint8)
     return np.ndarray(shape, dtype, block, lead + -address(block) % ALIGNMENT)
 

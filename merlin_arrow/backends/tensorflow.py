@@ -77,11 +77,11 @@ class TensorFlowBackend(Backend):
         is_text = dtype.kind in ("string", "binary")
         return self.lib.string if is_text else super().native_dtype(dtype)
 
-    def from_opaque(self, values: pa.Array, shape: Sequence[int]) -> Array:
+    def from_opaque(self, values: pa.Array, shape: Sequence[int], name: str) -> Array:
         kind = DType(values.type).kind
         if kind == "string":
             values = values.view(pa.large_binary())
-        objects = super().from_opaque(values, shape)
+        objects = super().from_opaque(values, shape, name)
         is_text = kind in ("string", "binary")
         return self.lib.constant(objects, self.lib.string) if is_text else objects
 

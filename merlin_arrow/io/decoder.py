@@ -111,7 +111,11 @@ class Decoder:
     def _plan_import(self, root: str, kind: pa.DataType) -> tuple[bool, list[str]]:
         """Whether a null type must give way to the other files' type, and the leaves' names."""
         found = infer_columns(pa.field(root, kind))
-        common = infer_columns(self.source.fields[root])
+        common = (
+            found
+            if kind == self.source.fields[root].type
+            else infer_columns(self.source.fields[root])
+        )
         untyped = any(leaf.dtype.kind == "null" and leaf not in common for leaf in found)
         return untyped, [leaf.name for leaf in (common if untyped else found)]
 

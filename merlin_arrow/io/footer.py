@@ -21,6 +21,7 @@ from merlin_arrow.schema.arrow import infer_columns
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
 # A parsed footer takes several times its stored size, so only this much of them is kept.
 _KEPT_FOOTER_BYTES = 8 << 20
+_SIGNATURE_BYTES = 28
 
 
 class Stored(NamedTuple):
@@ -135,6 +136,7 @@ class Footers:
         with reading(path):
             stamp, reader = _stamp(path), _open(path, None)
             footer, arrow = reader.metadata, reader.schema_arrow
+            _refuse_encrypted(path, footer)
             # Some writers get the footer's total wrong, so rows are counted by row group.
             rows = [footer.row_group(i).num_rows for i in range(footer.num_row_groups)]
             if min(rows, default=0) < 0:
@@ -166,6 +168,15 @@ class Footers:
             self._kept, self._kept_bytes = {}, 0
         self._kept[file] = footer
         self._kept_bytes += file.footer_bytes
+
+
+def _refuse_encrypted(path: Path, footer: pq.FileMetaData) -> None:
+    """A readable footer is signed if columns are encrypted. pyarrow aborts when asked about one."""
+    with open(path, "rb", buffering=0) as file:
+        file.seek(-8, os.SEEK_END)
+        length = int.from_bytes(file.read(4), "little")
+    if length - footer.serialized_size == _SIGNATURE_BYTES:
+        raise DataError("The file is encrypted", "Decrypt it with pyarrow and its keys first.")
 
 
 def _range_index(arrow: pa.Schema, rows: int) -> dict[str, range | pa.Scalar]:

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 Finish = Callable[[Table], Table]
 
+_BATCHES_WORTH_A_COPY = 8
+
 
 class Assembly:
     """Call `prepare`, then `join` for all columns, then `block`; each from any thread."""
@@ -34,13 +36,13 @@ class Assembly:
         self._batches_end = window.rows - (window.rows - self._first_batch) % size
         # The caller still holds the last batch while the next windows load. As a view it would
         # keep this whole window alive, so the rows from here on are copied.
-        self._tail = max(self._batches_end - size, 0) if plan.batch_size else window.rows
+        worth_copying = plan.batch_size and window.rows >= _BATCHES_WORTH_A_COPY * size
+        self._tail = self._batches_end - size if worth_copying else window.rows
 
     def edges(self, step: int) -> list[int]:
         """Where blocks begin and end. Each holds whole batches, or else a part of one."""
-        body = range(self._first_batch, self._tail, step)
-        last_batch = max(self._tail, self._first_batch)
-        return sorted({0, *body, last_batch, self._batches_end, self._window.rows})
+        body = range(self._first_batch, min(self._tail, self._batches_end), step)
+        return sorted({0, *body, self._tail, self._batches_end, self._window.rows})
 
     def prepare(self) -> None:
         if self._window.seed is not None:

@@ -70,8 +70,10 @@ def tensor_batches(
         parts = map(values.__getitem__, map(slice, bounds[-1], bounds[-1][1:]))
         if column.layout.is_opaque:
             edges = bounds[output.schema.shape.ragged_rank]
-            shapes = ((stop - start, *output.trailing) for start, stop in pairwise(edges))
-            streams[output.values_key] = map(backend.from_opaque, parts, shapes)
+            shapes = [(stop - start, *output.trailing) for start, stop in pairwise(edges)]
+            streams[output.values_key] = map(
+                backend.from_opaque, parts, shapes, repeat(output.source)
+            )
         else:
             streams[output.values_key] = backend.adopt_parts(parts)
     return streams | dict(zip(dense, backend.adopt_dense(list(dense.values())), strict=True))

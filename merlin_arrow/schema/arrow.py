@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import lru_cache
+from itertools import starmap
 
 import pyarrow as pa
 
@@ -17,16 +19,20 @@ def infer_columns(field: pa.Field) -> list[ColumnSchema]:
     """One schema for each leaf of `field`, depth first."""
     try:
         return [
-            ColumnSchema(
-                ".".join([field.name, *(parent.field for parent in parents)]),
-                dtype=dtype,
-                dims=dims,
-            ).evolve(parents=parents, origin=field)
-            for dtype, dims, parents in _leaves(field.type, (None,), ())
+            leaf.evolve(name=field.name + leaf.name, origin=field)
+            for leaf in starmap(_unnamed, _leaves(field.type, (None,), ()))
         ]
     except SchemaError as error:
         error.place = f"column {field.name!r}"
         raise
+
+
+@lru_cache(maxsize=1024)
+def _unnamed(
+    dtype: DType, dims: tuple[int | None, ...], parents: tuple[Parent, ...]
+) -> ColumnSchema:
+    suffix = "".join(f".{parent.field}" for parent in parents)
+    return ColumnSchema(suffix, dtype=dtype, dims=dims).evolve(parents=parents)
 
 
 def decoded(kind: pa.DataType) -> pa.DataType:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from merlin_arrow.errors import SchemaError
@@ -91,7 +92,7 @@ class Shape:
             raise SchemaError(f"{dims!r} is not a shape", "Give a tuple, such as (None, 64).")
         object.__setattr__(self, "dims", tuple(map(Dimension.of, dims)))
 
-    @property
+    @cached_property
     def as_tuple(self) -> tuple[Size, ...]:
         return tuple(dim.size for dim in self.dims)
 
@@ -101,9 +102,9 @@ class Shape:
 
     @property
     def is_ragged(self) -> bool:
-        return any(dim.is_ragged for dim in self.dims[1:])
+        return self.ragged_rank > 0
 
-    @property
+    @cached_property
     def ragged_rank(self) -> int:
         """The number of list levels down to the last ragged one: its tensors' offset arrays."""
         return max((i for i, dim in enumerate(self.dims) if i and dim.is_ragged), default=0)

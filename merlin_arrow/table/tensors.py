@@ -145,7 +145,7 @@ def tensor_dict(columns: Mapping[str, Column], schema: Schema, **options: Any) -
         if column.layout.is_opaque:
             rank = output.schema.shape.ragged_rank
             count = offsets[rank].shape[0] - 1 if output.trailing else len(values)
-            values = column.framework.from_opaque(values, (count, *output.trailing))
+            values = column.framework.from_opaque(values, (count, *output.trailing), output.source)
         arrays[output.values_key] = values
         arrays.update(zip(output.offsets_keys, offsets, strict=False))
     return arrays
