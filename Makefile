@@ -57,8 +57,10 @@ bench-frameworks: .venv/ready
 bench-memory: .venv/ready
 	$(BIN)/python -m benchmarks.memory $(DATA) $(BENCH)
 
+# Ray opens ports, so this runs in a network namespace that has only loopback.
 bench-peers: .venv/ready .venv-peers/ready .venv-merlin/ready
-	$(BIN)/python -m benchmarks.epoch $(DATA) --scale 0.2 --batches 4096 --repeats 3 \
+	unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh \
+		$(BIN)/python -m benchmarks.epoch $(DATA) --scale 0.2 --batches 4096 --repeats 3 \
 		--peer merlin=.venv-merlin/bin/python --peer ray_data=.venv-peers/bin/python \
 		--peer hf_streaming=.venv-peers/bin/python $(BENCH)
 

@@ -113,7 +113,7 @@ def merlin(files: list[str], size: int, framework: str) -> Batches:
 
 
 def hf_streaming(files: list[str], size: int, framework: str) -> Batches:
-    os.environ["HF_HUB_OFFLINE"] = "1"
+    os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
     import datasets
 
     rows, convert = pq.read_metadata(files[0]).num_rows, converter(framework)
@@ -123,7 +123,7 @@ def hf_streaming(files: list[str], size: int, framework: str) -> Batches:
 
 
 def ray_data(files: list[str], size: int, framework: str) -> Batches:
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
     import ray
 
     ray.init(ignore_reinit_error=True, include_dashboard=False, logging_level="ERROR")
@@ -142,6 +142,7 @@ CONTENDERS = {
 
 def serve(name: str, framework: str) -> None:
     warnings.simplefilter("ignore")
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # some libraries print to standard output
     for line in sys.stdin:

@@ -68,6 +68,29 @@ def test_polars_agrees_with_pyarrow(polars_reads):
     assert len(polars_reads) > 50
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"version": "1.0"},
+        {"version": "2.4"},
+        {"coerce_timestamps": "ms"},
+        {"use_deprecated_int96_timestamps": True},
+        {"store_schema": False},
+        {"use_compliant_nested_type": False},
+    ],
+    ids=str,
+)
+def test_polars_agrees_where_the_stored_type_differs(tmp_path, polars_reads, options):
+    times = [pa.timestamp(unit, zone) for unit in ("s", "ns") for zone in (None, "+02:00")]
+    for kind in [*times, pa.duration("s"), pa.duration("us"), pa.uint32(), pa.uint64()]:
+        column = pa.array([3 * 10**9, None], kind)
+        for array in (column, pa.FixedSizeListArray.from_arrays(column, 1)):
+            path = write(tmp_path / "a", {"x": array}, **options)
+            expected = pq.read_table(path, coerce_int96_timestamp_unit="us")
+            assert ma.read_parquet(path).collect().to_arrow().equals(expected)
+    assert polars_reads
+
+
 @pytest.mark.parametrize("window", [None, 70_000, 9_000])
 @pytest.mark.parametrize("size", [4096, 50_001])
 def test_many_blocks_and_buckets(tmp_path, window, size):

@@ -131,10 +131,38 @@ def test_memory_follows_the_window(tmp_path, row_groups):
         )
         peaks.append([float(x) for x in run_python(code, tmp_path, window).split()])
     (tmp_path / "a").unlink()
-    print(peaks)
     for resident, arrow in peaks:
         assert resident <= 4 * window_mb + 200
         assert arrow <= 5 * window_mb
+
+
+def test_the_scheduler_under_constant_thread_switches(tmp_path):
+    for part in range(6):
+        rows = range(300 * part, 300 * part + 300)
+        columns = {"id": rows, "list": [[i] * (i % 3) for i in rows], "text": list(map(str, rows))}
+        write(tmp_path / str(part), columns, row_group_size=[300, 7, 100][part % 3])
+    code = """
+        import itertools, random, sys, threading, merlin_arrow as ma
+        from merlin_arrow.io import reader
+        from merlin_arrow.pipeline import engine
+        reader.JOB_BYTES = engine.JOB_BYTES = 900
+        engine._BLOCK_BYTES = engine._LEAST_BLOCK_BYTES_PER_COLUMN = 100
+        sys.setswitchinterval(1e-5)
+        rng, dataset = random.Random(0), ma.read_parquet(sys.argv[1])
+        for seed in range(120):
+            engine._LARGE_WINDOW_BYTES = rng.choice([0, 2**30])
+            shuffled = dataset.shuffle(seed, rng.choice([40, 150, 700]))
+            ahead = shuffled.prefetch(rng.choice([0, 1, 50]), threads=rng.choice([1, 3, 16]))
+            stop, seen = rng.choice([None, rng.randrange(9)]), []
+            for batch in itertools.islice(ahead.batch(rng.randrange(5, 99)).loader(), stop):
+                ids = batch["id"].tolist()
+                assert batch["text"].tolist() == list(map(str, ids))
+                assert batch["list__values"].tolist() == [i for i in ids for _ in range(i % 3)]
+                seen += ids
+            assert stop is not None or sorted(seen) == list(range(1800))
+        print(threading.active_count())
+    """
+    assert run_python(code, tmp_path) == "1"
 
 
 def test_the_demo_learns():

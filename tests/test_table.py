@@ -1,5 +1,6 @@
 import nanoarrow as na
 import numpy as np
+import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
@@ -56,7 +57,36 @@ def test_any_arrow_producer(make):
     assert ma.table(make(pa.Table.from_pylist(ROWS))).to_pylist() == ROWS
 
 
+def test_a_dict_is_a_group():
+    table = ma.table({"s": {"a": np.arange(2), "t": {"b": [[1], []]}}})
+    assert list(table) == ["s.a", "s.t.b"]
+    assert table["s"].to_pylist() == [{"a": 0, "t": {"b": [1]}}, {"a": 1, "t": {"b": []}}]
+
+
+def test_numpy_arrays_that_are_not_plain_numbers():
+    table = ma.table(
+        {
+            "masked": np.ma.masked_array([[1, 2]], [[False, True]]),
+            "bytes": np.array([b"a\0b"]),
+            "text": np.array([["é", "x"]]),
+            "time": np.array(["NaT"], "M8[s]"),
+        }
+    )
+    expected = {"masked": [1, None], "bytes": b"a\0b", "text": ["é", "x"], "time": None}
+    assert table.to_pylist() == [expected]
+
+
+def test_writes_never_reach_a_pandas_frame():
+    frame = pd.DataFrame({"a": [1, 2], "b": pd.array([3, 4], "Int64")})
+    for tensor in ma.table(frame).to("torch").to_dict().values():
+        tensor.zero_()
+    assert frame.to_dict("list") == {"a": [1, 2], "b": [3, 4]}
+
+
 def test_construction_is_checked():
+    for not_rows in ("text", {1, 2}, {}, np.array(1)):
+        with pytest.raises(ma.ConversionError, match="'a'"):
+            ma.table({"a": not_rows})
     with pytest.raises(ma.SchemaError, match="'a' has 2, 'b' has 1"):
         ma.table({"a": [1, 2], "b": [1]})
     with pytest.raises(ma.SchemaError, match=r"Two columns are named 's\.a'"):

@@ -81,6 +81,10 @@ def test_fills_of_times_and_text(tensors):
     assert lists(tensors(columns, fill=fill)) == {"t": [2000], "s": ["?"]}
 
 
+def test_a_text_fill_leaves_floats_to_become_nan(tensors):
+    assert np.isnan(tensors({"f": [None, 1.0]}, fill="")["f"][0])
+
+
 def test_tensorflow_strings_cannot_be_none(tensors):
     with pytest.raises(ma.NullError, match="'s'"):
         tensors({"s": ["a", None]}, "tensorflow")

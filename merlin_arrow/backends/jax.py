@@ -13,7 +13,7 @@ import numpy as np
 from merlin_arrow.backends.base import Array, Backend, HostArray
 from merlin_arrow.backends.memory import ALIGNMENT
 from merlin_arrow.backends.primitives import Primitives
-from merlin_arrow.errors import ConversionError
+from merlin_arrow.errors import BackendUnavailableError, ConversionError
 
 
 class JaxBackend(Backend):
@@ -45,6 +45,14 @@ class JaxBackend(Backend):
         # only when the setting is turned off in the middle of an epoch.
         if self.narrowed(dtype) != dtype:
             raise ConversionError(f"jax has no {dtype} while x64 is off", self.narrowing_remedy)
+
+    def check_device(self, device: Any) -> None:
+        super().check_device(device)
+        if device is not None and self.lib.default_backend() != "cpu":
+            raise BackendUnavailableError(
+                "JAX arrays are made on JAX's default device, which is not the CPU here",
+                "Leave device= out, or set JAX_PLATFORMS=cpu.",
+            )
 
     def device_of(self, array: Array) -> str:
         return "traced" if self.has_gradient(array) else str(next(iter(array.devices())).platform)

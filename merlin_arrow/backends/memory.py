@@ -30,6 +30,11 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any], aligned_row: int = 0) ->
     return np.ndarray(shape, dtype, block, lead + -address(block) % ALIGNMENT)
 
 
+def release_unused() -> None:
+    """Give back the pages that Arrow's pool keeps for each thread, which add up over a long run."""
+    pa.default_memory_pool().release_unused()
+
+
 def aligned_copy(array: NDArray[Any], dtype: np.dtype[Any] | None = None) -> NDArray[Any]:
     """A writable, contiguous, aligned copy, cast to `dtype` without any check."""
     copy = empty(array.shape, array.dtype if dtype is None else dtype)

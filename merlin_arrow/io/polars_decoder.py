@@ -25,6 +25,7 @@ MIN_DATASET_BYTES = 16 << 20
 MIN_READ_BYTES = 1 << 20
 # polars parses the whole footer again for each read.
 _READ_BYTES_PER_FOOTER_BYTE = 100
+_UNITS_POLARS_LACKS = re.compile(r"time32|time64|date64|\[s\b")
 _STANDARD_LISTS = re.compile(r"(\.list\.(element|item))*")
 _FORKED_WITHOUT_EXEC = 0x40
 
@@ -58,7 +59,7 @@ def suits(schema: FileSchema, name: str) -> bool:
     if name not in schema.inferred:
         return False
     leaf = schema.inferred[name][0]
-    if leaf.parents or leaf.dtype.is_opaque:
+    if leaf.parents or leaf.dtype.is_opaque or _UNITS_POLARS_LACKS.search(leaf.dtype.name):
         return False
     index = schema.columns[name].leaves[name]
     return schema.physical_types[index] in (

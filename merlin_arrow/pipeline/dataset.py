@@ -26,8 +26,8 @@ from merlin_arrow.table import Table, concat, table
 class Dataset:
     """A plan for reading rows. Every verb returns a new one, and nothing is decoded until it runs.
 
-    Iterating yields numpy-backed `Table`s: batches after `batch`, and windows before. A dataset
-    keeps no state, so that is always epoch 0; `tables(epoch)` and loaders give the others.
+    Iterating yields numpy-backed `Table`s: batches after `batch`, else up to a window each. A
+    dataset keeps no state, so that is always epoch 0; `tables(epoch)` and loaders give others.
     """
 
     def __init__(self, plan: Plan) -> None:

@@ -7,10 +7,12 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
+from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
-from typing import Any, NamedTuple
+from itertools import islice, pairwise
+from typing import Any
 
+from merlin_arrow.backends.memory import release_unused
 from merlin_arrow.errors import Error
 from merlin_arrow.io import Reader
 from merlin_arrow.io.decoder import Chunk, Cursor
@@ -25,7 +27,9 @@ from merlin_arrow.table import Table
 _BLOCK, _JOIN, _PREPARE, _DECODE = range(4)
 _BLOCK_BYTES = 8 << 20
 _LEAST_BLOCK_BYTES_PER_COLUMN = 256 << 10
-_SMALL_WINDOW_BYTES = 64 << 20
+# Below these sizes, the memory that trimming the pool or decoding in turn would save is slight.
+_TRIMMING_WINDOW_BYTES = 16 << 20
+_LARGE_WINDOW_BYTES = 64 << 20
 
 
 def load_kernels() -> None:
@@ -41,13 +45,18 @@ class Stopped(Error, RuntimeError):
         )
 
 
-class _Block(NamedTuple):
+@dataclass
+class _Block:
     window: Window
     rows: int
-    submit: list[Callable[[], Task]]
-    """Emptied when called, because it holds the window's memory."""
-    task: list[Task]
+    task: Task | Callable[[], Task]
+    """Until it is wanted, the function that submits it."""
     table: list[Table]
+
+    def submitted(self) -> Task:
+        if callable(self.task):
+            self.task = self.task()
+        return self.task
 
 
 class Run:
@@ -65,14 +74,15 @@ class Run:
         self._step = _block_rows(plan)
         self._workers = Workers(plan.thread_count)
         self._blocks: deque[_Block] = deque()
-        self._last_decodes: dict[int | Cursor, list[Task]] = {}
+        self._last_decodes: dict[int, list[Task]] = {}
+        self._cursor_tasks: dict[Cursor, Task] = {}
         self._last_joins: list[Task] = []
 
     def tables(self) -> Iterator[Table]:
         """Blocks that hold whole batches or a part of one. Let go of each before the next."""
         while self._look_ahead():
             try:
-                self._blocks[0].task[0].result()
+                self._blocks[0].submitted().result()
             except CancelledError:
                 raise Stopped from None
             yield self._blocks.popleft().table.pop()
@@ -81,7 +91,7 @@ class Run:
         self._workers.close()
         self._reader.close()
         self._blocks.clear()
-        self._last_decodes, self._last_joins = {}, []
+        self._cursor_tasks.clear()
 
     def _look_ahead(self) -> bool:
         """Start what the next block and the prefetch need. False at the end of the epoch."""
@@ -93,13 +103,14 @@ class Run:
             if (window := next(self._windows, None)) is None:
                 break
             self._start(window)
+        if blocks:
+            blocks[0].submitted()
         room = wanted and max(wanted, plan.thread_count * self._step)
-        for block in blocks:
-            if block.submit:
-                block.task.append(block.submit.pop()())
-            room -= block is not blocks[0] and block.rows
+        for block in islice(blocks, 1, None):
             if room <= 0:
                 break
+            block.submitted()
+            room -= block.rows
         return bool(blocks)
 
     def _rows_beyond_this_window(self) -> int:
@@ -108,37 +119,42 @@ class Run:
 
     def _start(self, window: Window) -> None:
         assembly, submit = Assembly(self._plan, window, self._finish), self._workers.submit
+        size = window.rows * sum(decoder.row_bytes for decoder in self._reader.bundles)
+        if size > _TRIMMING_WINDOW_BYTES:
+            submit(release_unused, (window.start, _PREPARE))
         before = [submit(assembly.prepare, (window.start, _PREPARE)), *self._last_joins]
-        earlier, self._last_decodes, joins = self._last_decodes, {}, []
-        is_large = (
-            window.rows * sum(d.row_bytes for d in self._reader.bundles) > _SMALL_WINDOW_BYTES
-        )
+        self._cursor_tasks = {c: t for c, t in self._cursor_tasks.items() if not t.done()}
+        joins = []
         for bundle, decoder in enumerate(self._reader.bundles):
-            decodes, results = [], []
-            for job in self._reader.jobs(bundle, window.pieces):
-                chunks: list[Chunk] = []
-                after = earlier.get(bundle, []) if is_large else []
-                after = after + earlier.pop(job.cursor, []) if job.cursor else after
-                decodes.append(
-                    submit(partial(_keep, chunks.extend, job.run), (window.start, _DECODE), after)
-                )
-                results.append(chunks)
-                if job.cursor:
-                    self._last_decodes[job.cursor] = decodes[-1:]
-            self._last_decodes[bundle] = decodes
+            decodes, results = self._decode(window, bundle, in_turn=size > _LARGE_WINDOW_BYTES)
             count = math.ceil(window.rows * decoder.row_bytes / JOB_BYTES)
             for names in bundled(self._plan.source.weights(decoder.names), count):
                 work = partial(assembly.join, list(names), results)
                 joins.append(submit(work, (window.start, _JOIN), [*decodes, *before]))
-        for key, tasks in earlier.items():
-            if isinstance(key, Cursor) and not tasks[0].done():
-                self._last_decodes[key] = tasks
         self._last_joins = joins
         for start, stop in pairwise(assembly.edges(self._step)):
             table: list[Table] = []
             work = partial(_keep, table.append, partial(assembly.block, start, stop))
             later = partial(submit, work, (window.start, _BLOCK), joins)
-            self._blocks.append(_Block(window, stop - start, [later], [], table))
+            self._blocks.append(_Block(window, stop - start, later, table))
+
+    def _decode(
+        self, window: Window, bundle: int, in_turn: bool
+    ) -> tuple[list[Task], list[list[Chunk]]]:
+        """Tasks that decode a bundle, `in_turn` after the last window's, and their chunks to be."""
+        tasks, results = [], []
+        for job in self._reader.jobs(bundle, window.pieces):
+            chunks: list[Chunk] = []
+            after = list(self._last_decodes.get(bundle, ()) if in_turn else ())
+            if job.cursor in self._cursor_tasks:
+                after.append(self._cursor_tasks[job.cursor])
+            work = partial(_keep, chunks.extend, job.run)
+            tasks.append(self._workers.submit(work, (window.start, _DECODE), after))
+            results.append(chunks)
+            if job.cursor:
+                self._cursor_tasks[job.cursor] = tasks[-1]
+        self._last_decodes[bundle] = tasks
+        return tasks, results
 
 
 def _keep(store: Callable[[Any], None], make: Callable[[], Any]) -> None:

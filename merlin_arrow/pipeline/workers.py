@@ -73,9 +73,10 @@ class Workers:
             if self.closed:
                 self._wakeups.put(None)
                 return
-            self._run(*heapq.heappop(self._ready)[2:])
+            self._run_next()
 
-    def _run(self, task: Task, work: Callable[[], None], after: Sequence[Task]) -> None:
+    def _run_next(self) -> None:
+        _, _, task, work, after = heapq.heappop(self._ready)
         if not task.set_running_or_notify_cancel():
             return
         try:
@@ -91,10 +92,9 @@ class Workers:
 
     def close(self) -> None:
         """Drop the tasks that have not started, and wait for those that have."""
-        if self.closed:
+        if self not in _open:
             return
         self.closed = True
-        _open.discard(self)
         self._wakeups.put(None)
         for task in list(self._unfinished):
             task.cancel()
@@ -102,7 +102,7 @@ class Workers:
             for thread in self._threads:
                 thread.join()
             self._ready.clear()
-            self._unfinished.clear()
+            _open.discard(self)
 
 
 @atexit.register

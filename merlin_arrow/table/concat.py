@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Literal
+from typing import Any, Literal
 
 from merlin_arrow.errors import SchemaError
 from merlin_arrow.schema import ColumnSchema, Dimension
 from merlin_arrow.table.column import Column
+from merlin_arrow.table.construct import table
 from merlin_arrow.table.layout import concat_rows
 from merlin_arrow.table.table import Table
 
 
-def concat(tables: Iterable[Table], axis: Literal["rows", "columns"] = "rows") -> Table:
-    """Tables one after another, or side by side with `axis="columns"`.
+def concat(tables: Iterable[Any], axis: Literal["rows", "columns"] = "rows") -> Table:
+    """Tables or table-likes one after another, or side by side with `axis="columns"`.
 
     Rows are matched by column name and copied into the first table's frameworks. Columns that
     differ in dtype or shape raise `SchemaError`: nothing is promoted.
@@ -22,7 +23,7 @@ def concat(tables: Iterable[Table], axis: Literal["rows", "columns"] = "rows") -
     >>> ma.concat([ma.table({"a": [[1]]}), ma.table({"a": [[2, 3]]})])["a"].to_pylist()
     [[1], [2, 3]]
     """
-    parts = list(tables)
+    parts = [table(part) for part in tables]
     if not parts:
         raise ValueError("concat needs at least one table")
     if axis == "columns":

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from merlin_arrow.backends import NUMPY, Backend, backend_of
+from merlin_arrow.backends import NUMPY, Backend, HostArray, backend_of
 from merlin_arrow.backends.numpy import HOST
 from merlin_arrow.errors import ConversionError, SchemaError
-from merlin_arrow.schema import ColumnSchema, DType, Schema
+from merlin_arrow.schema import ColumnSchema, DType, Parent, Schema
 from merlin_arrow.schema.arrow import infer_columns
 from merlin_arrow.table.arrow_import import check_offsets, import_array
 from merlin_arrow.table.column import Column
@@ -36,7 +36,8 @@ def column(values: Any, offsets: Any = None, *, name: str = "column") -> Column:
 def table(data: Any, schema: Schema | None = None) -> Table:
     """A table from a dict of columns, or from anything that produces Arrow record batches.
 
-    In a dict, a list is rows and a tuple is (values, offsets). Memory is shared where it can be.
+    In a dict, a list is rows, a tuple is (values, offsets), and a dict is a group of fields.
+    Memory is shared where it can be.
     `schema` adds tags and properties to the columns it names, and checks and applies their
     dtypes and shapes.
 
@@ -47,22 +48,30 @@ def table(data: Any, schema: Schema | None = None) -> Table:
         made = data
     elif isinstance(data, Mapping):
         made = Table(leaf for name, value in data.items() for leaf in _leaves(name, value))
-    elif hasattr(data, "__arrow_c_stream__") or hasattr(data, "__arrow_c_array__"):
-        # pyarrow's own objects are used as they are: the C interface makes buffers read-only.
-        frame = data if isinstance(data, pa.Table | pa.RecordBatch) else pa.table(data)
-        fields = zip(frame.schema, frame.columns, strict=True)
-        made = Table(leaf for field, array in fields for leaf in from_arrow(field, array))
     else:
-        raise ConversionError(
-            f"A {type(data).__name__} is not a table", "Give a dict of columns, or Arrow data."
-        )
+        frame = _arrow_frame(data)
+        fields = zip(frame.schema, frame.columns, strict=True)
+        made = Table(leaf for field, array in fields for leaf in _from_arrow(field, array))
     if schema is None:
         return made
     declared = {c.name: made[made.schema[c.name].name].conformed(c) for c in schema}
     return Table(declared.get(name, found) for name, found in made.items())
 
 
-def from_arrow(field: pa.Field, data: pa.Array | pa.ChunkedArray) -> list[Column]:
+def _arrow_frame(data: Any) -> pa.Table | pa.RecordBatch:
+    # Buffers that come through the C interface are read-only, as other libraries' must be.
+    if isinstance(data, pa.Table | pa.RecordBatch):
+        return data
+    if hasattr(data, "__arrow_c_stream__"):
+        return pa.RecordBatchReader.from_stream(data).read_all()
+    if hasattr(data, "__arrow_c_array__"):
+        return pa.record_batch(data)
+    raise ConversionError(
+        f"A {type(data).__name__} is not a table", "Give a dict of columns, or Arrow data."
+    )
+
+
+def _from_arrow(field: pa.Field, data: pa.Array | pa.ChunkedArray) -> list[Column]:
     """The leaves of an Arrow column. Several chunks are joined, which copies them."""
     schemas = infer_columns(field)
     chunks = [data] if isinstance(data, pa.Array) else [c for c in data.chunks if len(c)]
@@ -88,14 +97,20 @@ def _leaves(name: str, data: Any) -> list[Column]:
                 f"{name!r} is a tuple of {len(data)}", "Give (values, offsets), or a list of rows."
             )
         return [_with_offsets(leaf, data[1]) for leaf in _leaves(name, data[0])]
+    if isinstance(data, Mapping) and data:
+        fields = ((key, leaf) for key in data for leaf in _leaves(f"{name}.{key}", data[key]))
+        return [_as_field(leaf, str(key)) for key, leaf in fields]
+    if isinstance(data, str | bytes | Mapping | Set):
+        raise ConversionError(f"{name!r} is {data!r:.40}, not rows", "Give a list or an array.")
     if (backend := backend_of(data)) is not None:
         return _from_array(name, data, backend)
-    if not isinstance(data, pa.Array | pa.ChunkedArray):
-        try:
-            data = pa.chunked_array(data) if hasattr(data, "__arrow_c_stream__") else pa.array(data)
-        except (pa.ArrowException, TypeError, OverflowError) as error:
-            raise ConversionError(f"{name!r} cannot be read as a column: {error}") from error
-    return from_arrow(pa.field(name, data.type), data)
+    data = _arrow_array(name, data)
+    return _from_arrow(pa.field(name, data.type), data)
+
+
+def _as_field(leaf: Column, field: str) -> Column:
+    schema = leaf.schema.evolve(parents=(Parent(field), *leaf.schema.parents), origin=None)
+    return Column(schema, leaf.layout, leaf.framework, leaf.copied)
 
 
 def _renamed(leaf: Column, old: str, new: str) -> Column:
@@ -111,13 +126,32 @@ def _from_array(name: str, array: Any, backend: Backend) -> list[Column]:
     if backend is NUMPY and not array.dtype.isnative:
         swapped = _from_array(name, array.astype(array.dtype.newbyteorder("=")), backend)[0]
         return [Column(swapped.schema, swapped.layout, copied="its byte order is not native")]
-    if (backend is NUMPY and array.dtype.kind in "OMmSUT") or backend.dtype_of(array).is_opaque:
-        flat = pa.array(backend.to_numpy(array).ravel())
-        for size in reversed(shape[1:]):
-            flat = pa.FixedSizeListArray.from_arrays(flat, size)
-        return [leaf.to(backend.name) for leaf in _leaves(name, flat)]
+    if backend is NUMPY:
+        if array.dtype.kind in "SUT":
+            array = array.astype(object)  # Arrow would end fixed-width text at its first zero
+        if array.dtype.kind in "OMm" or np.ma.isMaskedArray(array):
+            return _through_arrow(name, array)
+        array = np.asarray(array)
+    elif backend.dtype_of(array).is_opaque:
+        return [leaf.to(backend.name) for leaf in _through_arrow(name, backend.to_numpy(array))]
     schema = ColumnSchema(name, dtype=DType(array.dtype), dims=(None, *shape[1:]))
     return [Column(schema, Layout(array), backend)]
+
+
+def _through_arrow(name: str, host: HostArray) -> list[Column]:
+    flat = _arrow_array(name, host.ravel())
+    for size in reversed(host.shape[1:]):
+        flat = pa.FixedSizeListArray.from_arrays(flat, size)
+    return _leaves(name, flat)
+
+
+def _arrow_array(name: str, data: Any) -> pa.Array | pa.ChunkedArray:
+    if isinstance(data, pa.Array | pa.ChunkedArray):
+        return data
+    try:
+        return pa.chunked_array(data) if hasattr(data, "__arrow_c_stream__") else pa.array(data)
+    except (pa.ArrowException, TypeError, OverflowError) as error:
+        raise ConversionError(f"{name!r} cannot be read as a column: {error}") from error
 
 
 def _with_offsets(child: Column, offsets: Any) -> Column:

@@ -104,7 +104,7 @@ class TensorPlan:
         if name in self._masked:
             width = dtype.arrow.byte_width if dtype.name.startswith("fixed") else 0
             self._fills[name] = fill_value(column, holder, "\0" * width if is_text else 0)
-        elif dtype.is_float and not note:
+        elif dtype.is_float and (not note or isinstance(value, str | bytes)):
             self._fills[name] = fill_value(column, holder, np.nan)
         else:
             self.refused[name] = note
