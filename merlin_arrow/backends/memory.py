@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 ALIGNMENT = 64
 # Arrow's pool reuses freed pages, which spares page faults. But for small blocks it costs more
 # than that to give up the GIL, and with large ones it holds several times the memory in use.
-_POOLED_SIZES = range(128 << 10, 32 << 20)
+_POOLED_SIZES = range(128 << 10, 64 << 20)
 
 
 def address(array: NDArray[Any]) -> int:

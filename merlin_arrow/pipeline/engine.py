@@ -25,11 +25,11 @@ from merlin_arrow.table import Table
 
 # Within a window, later stages go first: they free memory, and their input is still in cache.
 _BLOCK, _JOIN, _PREPARE, _DECODE = range(4)
-_BLOCK_BYTES = 8 << 20
+_BLOCK_BYTES = 4 << 20
 _LEAST_BLOCK_BYTES_PER_COLUMN = 256 << 10
 # Below these sizes, the memory that trimming the pool or decoding in turn would save is slight.
 _TRIMMING_WINDOW_BYTES = 16 << 20
-_LARGE_WINDOW_BYTES = 64 << 20
+_LARGE_WINDOW_BYTES = 96 << 20
 
 
 def load_kernels() -> None:
@@ -62,8 +62,8 @@ class _Block:
 class Run:
     """One pass over `windows`. Whoever makes it must close it.
 
-    By default two windows are alive: the one being consumed and the next. Only one at a time is
-    decoded or joined, which takes up to twice its size, so memory peaks near three windows.
+    By default two windows are alive: the one being consumed and the next. Decoding or joining
+    one takes up to twice its size, so large windows take turns, and peak near three in all.
     """
 
     def __init__(self, plan: Plan, windows: Iterable[Window], finish: Finish | None = None) -> None:
@@ -120,8 +120,6 @@ class Run:
     def _start(self, window: Window) -> None:
         assembly, submit = Assembly(self._plan, window, self._finish), self._workers.submit
         size = window.rows * sum(decoder.row_bytes for decoder in self._reader.bundles)
-        if size > _TRIMMING_WINDOW_BYTES:
-            submit(release_unused, (window.start, _PREPARE))
         before = [submit(assembly.prepare, (window.start, _PREPARE)), *self._last_joins]
         self._cursor_tasks = {c: t for c, t in self._cursor_tasks.items() if not t.done()}
         joins = []
@@ -132,6 +130,9 @@ class Run:
                 work = partial(assembly.join, list(names), results)
                 joins.append(submit(work, (window.start, _JOIN), [*decodes, *before]))
         self._last_joins = joins
+        if size > _TRIMMING_WINDOW_BYTES:
+            # Now, when the most is in use: at other times the free pages are about to be reused.
+            submit(release_unused, (window.start, _BLOCK), joins)
         for start, stop in pairwise(assembly.edges(self._step)):
             table: list[Table] = []
             work = partial(_keep, table.append, partial(assembly.block, start, stop))
