@@ -147,16 +147,18 @@ class Backend(ABC):
         return [
             map(self.from_numpy, block)
             if self.aligns_every_batch(block)
-            else self.adopt_parts(block)
+            else map(self.from_numpy, map(aligned_copy, block))
             for block in blocks
         ]
 
     def aligns_every_batch(self, block: HostArray) -> bool:
         return not (address(block) | block.strides[0]) % self.alignment
 
-    def adopt_parts(self, parts: Iterable[HostArray]) -> Iterator[Array]:
-        """The same for contiguous, writable arrays of any length and alignment."""
-        return map(self.from_numpy, parts if self.alignment == 1 else map(aligned_copy, parts))
+    def adopt_ragged(self, streams: Sequence[Iterator[HostArray]]) -> list[Iterator[Array]]:
+        """The same for streams of contiguous, writable arrays of any length and alignment."""
+        if self.alignment > 1:
+            streams = [map(aligned_copy, stream) for stream in streams]
+        return [map(self.from_numpy, stream) for stream in streams]
 
 
 def _registered(kind: type[Backend]) -> Backend:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import tee
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import numpy as np
@@ -70,20 +70,24 @@ class JaxBackend(Backend):
 
     @cached_property
     def _put_all(self) -> Any:
-        return self.lib.jit(lambda *arrays: arrays)
+        return self.lib.jit(lambda arrays: arrays)
 
     def adopt_dense(self, blocks: Sequence[HostArray]) -> list[Iterator[Array]]:
         if not blocks or len(blocks[0]) == 1:
             return super().adopt_dense(blocks)
-        widest = max((block.dtype for block in blocks), key=lambda dtype: dtype.itemsize)
-
         # One call of a compiled identity costs a third of a device_put per array.
-        def put(*arrays: HostArray) -> Any:
-            self._refuse_narrowing(widest)
-            return self._put_all(*arrays)
+        return self._in_one_call(self._put_all, blocks)
 
-        batches = tee(map(put, *blocks), len(blocks))
+    def adopt_ragged(self, streams: Sequence[Iterator[HostArray]]) -> list[Iterator[Array]]:
+        # device_put copies misaligned memory by itself.
+        return self._in_one_call(self.lib.device_put, streams) if streams else []
+
+    def _in_one_call(
+        self, put: Callable[[Any], Any], streams: Sequence[Iterable[HostArray]]
+    ) -> list[Iterator[Array]]:
+        def checked(*arrays: HostArray) -> Any:
+            self._refuse_narrowing(max(arrays, key=attrgetter("itemsize")).dtype)
+            return put(arrays)
+
+        batches = tee(map(checked, *streams), len(streams))
         return [map(itemgetter(i), batch) for i, batch in enumerate(batches)]
-
-    def adopt_parts(self, parts: Iterable[HostArray]) -> Iterator[Array]:
-        return map(self.from_numpy, parts)  # device_put copies misaligned memory by itself

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from merlin_arrow.backends.base import Array, Backend, HostArray
-from merlin_arrow.backends.memory import ALIGNMENT
+from merlin_arrow.backends.memory import ALIGNMENT, aligned_copy
 from merlin_arrow.backends.primitives import Primitives
 from merlin_arrow.schema import DType
 
@@ -98,6 +98,6 @@ class TensorFlowBackend(Backend):
         return [
             map(self._from_dlpack, map(np.ndarray.__dlpack__, block))
             if self.aligns_every_batch(block) and block.dtype.kind != "V"
-            else self.adopt_parts(block)
+            else map(self.from_numpy, map(aligned_copy, block))
             for block in blocks
         ]

@@ -6,6 +6,9 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import pairwise, repeat
 
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
 from merlin_arrow.backends import Array, Backend, HostArray
 from merlin_arrow.backends.numpy import HOST
 from merlin_arrow.table import Column, Table
@@ -56,6 +59,7 @@ def tensor_batches(
     count = len(table) // size
     streams: dict[str, Iterator[Array]] = {}
     dense: dict[str, HostArray] = {}
+    ragged: dict[str, Iterator[HostArray]] = {}
     for output, column in zip(outputs, table.columns, strict=True):
         values, levels = column.layout[:2]
         if not levels and not column.layout.is_opaque:
@@ -64,9 +68,15 @@ def tensor_batches(
         bounds = [list(range(0, len(table) + 1, size))]
         for offsets in levels:
             bounds.append(offsets[bounds[-1]].tolist())
-        for key, offsets, edges in zip(output.offsets_keys, levels, bounds, strict=False):
-            rebase = partial(_rebased, offsets, backend, output.source)
-            streams[key] = backend.adopt_parts(map(rebase, edges, edges[1:]))
+        for depth, key in enumerate(output.offsets_keys):
+            if depth:
+                rebase = partial(_rebased, levels[depth], backend, output.source)
+                ragged[key] = map(rebase, bounds[depth], bounds[depth][1:])
+            else:
+                cut = sliding_window_view(levels[0], size + 1)[::size]
+                dense[key] = narrow_offsets(
+                    np.subtract(cut, cut[:, :1], order="C"), backend, output.source
+                )
         parts = map(values.__getitem__, map(slice, bounds[-1], bounds[-1][1:]))
         if column.layout.is_opaque:
             edges = bounds[output.schema.shape.ragged_rank]
@@ -75,7 +85,8 @@ def tensor_batches(
                 backend.from_opaque, parts, shapes, repeat(output.source)
             )
         else:
-            streams[output.values_key] = backend.adopt_parts(parts)
+            ragged[output.values_key] = parts
+    streams |= zip(ragged, backend.adopt_ragged(list(ragged.values())), strict=True)
     return streams | dict(zip(dense, backend.adopt_dense(list(dense.values())), strict=True))
 
 

@@ -67,9 +67,9 @@ def narrow_offsets(offsets: HostArray, backend: Backend, name: str) -> HostArray
     dtype = backend.narrowed(_INT64)
     if dtype == _INT64:
         return offsets
-    if offsets[-1] > np.iinfo(dtype).max:
+    if (most := offsets[..., -1].max()) > np.iinfo(dtype).max:
         raise ConversionError(
-            f"{name!r} has {offsets[-1]:,} values, too many for {backend.name}'s {dtype} offsets",
+            f"{name!r} has {most:,} values, too many for {backend.name}'s {dtype} offsets",
             backend.narrowing_remedy,
         )
     return offsets.astype(dtype)
