@@ -1,5 +1,8 @@
 """Columnar data into and between ML frameworks."""
 
+from typing import TYPE_CHECKING, Any
+
+from merlin_arrow import frames  # noqa: F401 (registers pandas and polars)
 from merlin_arrow.backends import Backend, available_backends
 from merlin_arrow.errors import (
     BackendUnavailableError,
@@ -11,9 +14,11 @@ from merlin_arrow.errors import (
     NullError,
     SchemaError,
 )
-from merlin_arrow.pipeline import Dataset, Loader, TensorSpec, read_parquet
 from merlin_arrow.schema import ColumnSchema, Dimension, Domain, DType, Schema, Shape, Tags
-from merlin_arrow.table import Column, Table, column, concat, table
+from merlin_arrow.table import Column, Table, column, concat, convert, table
+
+if TYPE_CHECKING:
+    from merlin_arrow.pipeline import Dataset, Loader, TensorSpec, read_parquet
 
 __version__ = "0.1.0"
 
@@ -42,6 +47,20 @@ __all__ = [
     "available_backends",
     "column",
     "concat",
+    "convert",
     "read_parquet",
     "table",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    # The pipeline needs pyarrow's parquet and file systems, which would double the import time.
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from merlin_arrow import pipeline
+
+    return getattr(pipeline, name)
+
+
+def __dir__() -> list[str]:
+    return __all__

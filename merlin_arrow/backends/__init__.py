@@ -1,7 +1,7 @@
 """One small class per framework. Importing this package imports none of the frameworks."""
 
 from merlin_arrow.backends import jax, tensorflow, torch
-from merlin_arrow.backends.base import Array, Backend, HostArray
+from merlin_arrow.backends.base import Array, Backend, HostArray, Level
 from merlin_arrow.backends.numpy import NUMPY
 from merlin_arrow.backends.primitives import Primitives
 from merlin_arrow.backends.registry import available_backends, backend_of, get_backend
@@ -11,6 +11,7 @@ __all__ = [
     "Array",
     "Backend",
     "HostArray",
+    "Level",
     "Primitives",
     "available_backends",
     "backend_of",

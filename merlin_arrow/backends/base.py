@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import importlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -22,6 +22,11 @@ if TYPE_CHECKING:
 Array = Any
 """An array of any framework."""
 HostArray = NDArray[Any]
+Level = Array | int
+"""A level of lists: its offsets, or the size that all its lists have."""
+
+
+_dtype = lru_cache(maxsize=256, typed=True)(DType)
 
 
 class Backend(ABC):
@@ -32,10 +37,14 @@ class Backend(ABC):
     """
 
     registered: ClassVar[dict[str, Backend]] = {}
+    on_import: ClassVar[list[Callable[[str, Any], None]]] = []
+    """Called with a backend's name and module when that is first used."""
 
     name: ClassVar[str]
     module: ClassVar[str]
     """The framework's top-level module, imported only when its arrays are asked for."""
+    package: ClassVar[str | None] = None
+    """The name to install it by, if that is not the module's."""
     alignment: ClassVar[int] = 1
     """Shared memory must start at a multiple of this many bytes, at most 64."""
     takes_strides: ClassVar[bool] = False
@@ -43,6 +52,8 @@ class Backend(ABC):
     """Whether the framework ignores that memory is read-only."""
     has_strings: ClassVar[bool] = False
     """Whether `from_opaque` gives a string tensor, which cannot hold None."""
+    has_ragged: ClassVar[bool] = False
+    """Whether the framework has a ragged tensor, which `join_ragged` makes."""
     narrowing_remedy: ClassVar[str] = "Cast the column first."
 
     def __init_subclass__(cls) -> None:
@@ -52,19 +63,20 @@ class Backend(ABC):
     def __reduce__(self) -> tuple[Any, ...]:
         return _registered, (type(self),)
 
+    def __repr__(self) -> str:
+        return f"<Backend {self.name!r}>"
+
     @cached_property
     def lib(self) -> Any:
         """The framework's module."""
-        try:
-            return importlib.import_module(self.module)
-        except ImportError as error:
-            raise BackendUnavailableError(
-                f"{self.name} cannot be imported: {error}", f"Run `pip install {self.module}`."
-            ) from error
+        lib = import_framework(self.module, self.package)
+        for listener in Backend.on_import:
+            listener(self.name, lib)
+        return lib
 
     @abstractmethod
     def owns(self, array: Any) -> bool:
-        """Whether `array` is one of this framework's dense arrays."""
+        """Whether the type of `array` is one of this framework's array types."""
 
     @abstractmethod
     def to_numpy(self, array: Array) -> HostArray:
@@ -74,8 +86,11 @@ class Backend(ABC):
     def from_numpy(self, host: HostArray) -> Array:
         """An array over `host`'s memory, which satisfies the attributes above."""
 
+    def length(self, array: Array) -> Any:
+        return array.shape[0]
+
     def dtype_of(self, array: Array) -> DType:
-        return DType(array.dtype)
+        return _dtype(array.dtype)
 
     def native_dtype(self, dtype: DType) -> Any:
         """The framework's dtype for arrays of `dtype`."""
@@ -91,11 +106,44 @@ class Backend(ABC):
         return "cpu"
 
     def check_device(self, device: Any) -> None:
-        if device is not None and str(device) != "cpu":
-            raise BackendUnavailableError(
-                f"The device {str(device)!r} is not supported",
-                f"Leave device= out, and move the arrays with {self.name}.",
-            )
+        """Raise unless `move` can put arrays on `device`."""
+        require_cpu(device, self.name)
+
+    def move(self, array: Array, device: Any, non_blocking: bool) -> Array:
+        return array
+
+    def pin(self, array: Array) -> Array:
+        """`array` in page-locked memory, if the framework has such a thing."""
+        return array
+
+    def is_traced(self, array: Array) -> bool:
+        """Whether `array` stands for values that are not known yet."""
+        return False
+
+    def is_plain(self, array: Array) -> bool:
+        """Whether `array` is dense, and `to_numpy` would be a view that loses nothing."""
+        return not (
+            self.is_traced(array)
+            or self.split_ragged(array)
+            or self.has_gradient(array)
+            or self.why_not_exported(array)
+        )
+
+    def split_ragged(self, array: Array) -> tuple[Array | list[Array], list[Level]] | None:
+        """The values or rows of a ragged tensor, and the levels above them, outermost first."""
+        return None
+
+    def join_ragged(self, values: Array, offsets: Sequence[Array]) -> Array:
+        """The framework's ragged tensor. Only asked for when `why_not_ragged` has no reason."""
+        raise NotImplementedError
+
+    def why_not_ragged(self, dtype: DType, rank: int) -> str | None:
+        """The reason that `join_ragged` cannot hold `rank` levels of lists of `dtype`."""
+        if not self.has_ragged:
+            return f"{self.name} has no ragged tensor"
+        if dtype.is_opaque and not (self.has_strings and dtype.kind in ("string", "binary")):
+            return f"{self.name} has no {dtype} tensors"
+        return None
 
     def has_gradient(self, array: Array) -> bool:
         return False
@@ -114,6 +162,9 @@ class Backend(ABC):
     def why_not_shared(self, host: HostArray) -> str | None:
         """The reason that `host` may not be given to `from_numpy`, if there is one."""
         flags = host.flags
+        # numpy calls an axis of one entry contiguous whatever its stride.
+        if flags.carray and self.alignment == 1 and min(host.shape, default=0) > 1:
+            return None
         if self.writes_in_place and not flags.writeable:
             return f"its memory is read-only, and {self.name} writes in place"
         irregular = any(stride < 0 or stride % host.itemsize for stride in host.strides)
@@ -161,5 +212,24 @@ class Backend(ABC):
         return [map(self.from_numpy, stream) for stream in streams]
 
 
+def import_framework(module: str, package: str | None = None) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise BackendUnavailableError(
+            f"{module} cannot be imported: {error}", f"Run `pip install {package or module}`."
+        ) from error
+
+
+def require_cpu(device: Any, framework: str) -> None:
+    if device is not None and str(device) != "cpu":
+        raise BackendUnavailableError(
+            f"The device {str(device)!r} is not supported",
+            f"Leave device= out, and move the arrays with {framework}.",
+        )
+
+
 def _registered(kind: type[Backend]) -> Backend:
-    return Backend.registered[kind.name]
+    backend = Backend.registered[kind.name]
+    backend.lib  # noqa: B018 (a table that is unpickled here must be known to its framework)
+    return backend

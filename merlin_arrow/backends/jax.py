@@ -14,6 +14,44 @@ from merlin_arrow.backends.base import Array, Backend, HostArray
 from merlin_arrow.backends.memory import ALIGNMENT
 from merlin_arrow.backends.primitives import Primitives
 from merlin_arrow.errors import BackendUnavailableError, ConversionError
+from merlin_arrow.schema import DType
+
+
+class JaxPrimitives(Primitives):
+    def __init__(self, jax: Any) -> None:
+        super().__init__(jax.numpy)
+        self._jax = jax
+
+    def _known(self, array: Array) -> Array:
+        if isinstance(array, self._jax.core.Tracer):
+            raise ConversionError(
+                "The result's size depends on the values, which jax.jit does not allow",
+                "Pad ragged columns before taking or slicing rows, and filter outside.",
+            )
+        return array
+
+    def bound(self, scalar: Array) -> Any:
+        return int(self._known(scalar))
+
+    def repeat(self, array: Array, counts: Array) -> Array:
+        return super().repeat(array, self._known(counts))
+
+    def nonzero(self, keep: Array) -> Array:
+        return super().nonzero(self._known(keep))
+
+    def cast(self, array: Array, dtype: DType) -> Array:
+        return array.astype(self._jax.dtypes.canonicalize_dtype(dtype.storage))
+
+    def holds(self, condition: Array, message: str) -> bool:
+        if not isinstance(condition, self._jax.core.Tracer):
+            return bool(condition.all())
+
+        def check(passed: Array) -> None:
+            if not np.all(passed):
+                raise ValueError(message)
+
+        self._jax.debug.callback(check, condition.all())
+        return True
 
 
 class JaxBackend(Backend):
@@ -60,13 +98,16 @@ class JaxBackend(Backend):
     def has_gradient(self, array: Array) -> bool:
         return isinstance(array, self.lib.core.Tracer)
 
+    def is_traced(self, array: Array) -> bool:
+        return self.has_gradient(array)
+
     def detach(self, array: Array) -> Array:
         return self.lib.lax.stop_gradient(array) if self.has_gradient(array) else array
 
     def primitives(self, arrays: Iterable[Array]) -> Primitives | None:
         # Outside a trace JAX compiles each operation anew for each shape; numpy is far quicker.
         on_host = all(self.device_of(array) == "cpu" for array in arrays)
-        return None if on_host else Primitives(self.lib.numpy)
+        return None if on_host else JaxPrimitives(self.lib)
 
     @cached_property
     def _put_all(self) -> Any:

@@ -1,4 +1,4 @@
-"""Compiled loops that release the GIL. They check nothing: call them through `scatter`.
+"""Compiled loops that release the GIL. They trust their addresses: call them through `scatter`.
 
 They work on addresses, so one compiled function serves every dtype, and one call moves many
 columns. That matters because a worker may wait milliseconds to get the GIL back after each call.
@@ -109,6 +109,33 @@ def interleave(sources: _Indices, target: int, rows: int, width: int, places: _I
         for i in range(count):
             start = target + (first * count + i) * width
             _scatter_rows(start, sources[i] + first * width, band, width)
+
+
+@numba.njit(
+    "boolean(int64, int64, int64, int64[::1], int64[::1], int64, int64, int64, boolean)",
+    nogil=True,
+    cache=True,
+)
+def pad(
+    target: int,
+    source: int,
+    blank: int,
+    starts: _Indices,
+    counts: _Indices,
+    total: int,
+    size: int,
+    width: int,
+    at_end: bool,
+) -> bool:
+    """Lay a run into each row, and the row `blank` around it. False if a run is out of range."""
+    for i in range(len(starts)):
+        if not (0 <= counts[i] <= size and 0 <= starts[i] <= total - counts[i]):
+            return False
+        used, spare = counts[i] * width, (size - counts[i]) * width
+        _copy(target + spare if at_end else target, source + starts[i] * width, used)
+        _copy(target if at_end else target + used, blank, spare)
+        target += used + spare
+    return True
 
 
 @numba.njit("void(uint32[::1], uint64)", nogil=True, cache=True)

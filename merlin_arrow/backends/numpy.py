@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from merlin_arrow.backends.base import Array, Backend, HostArray
 from merlin_arrow.backends.memory import empty
-from merlin_arrow.backends.primitives import Primitives
+from merlin_arrow.backends.primitives import Placement, Primitives
 
 # Below this many elements a compiled kernel does not repay the import of numba.
 _KERNEL_SIZE = 1 << 18
@@ -34,6 +35,20 @@ class HostPrimitives(Primitives):
         from merlin_arrow.backends.scatter import interleave
 
         return interleave(columns)
+
+    def padded(self, array: Array, runs: Placement, size: int, fill: HostArray) -> Array:
+        out = empty((len(runs.starts), size, *array.shape[1:]), array.dtype)
+        if out.size >= _KERNEL_SIZE or "merlin_arrow.backends.scatter" in sys.modules:
+            from merlin_arrow.backends.scatter import pad_into
+
+            return pad_into(out, array, runs, fill)
+        offsets = self.offsets(runs.counts)
+        out[...] = fill
+        is_whole = offsets[-1] == len(array)
+        out[self.covered(runs, size)] = (
+            array if is_whole else array[self.runs(runs.starts, offsets)]
+        )
+        return out
 
 
 HOST = HostPrimitives(np)

@@ -3,10 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from merlin_arrow.backends.base import Array, HostArray
 from merlin_arrow.schema import DType
+
+
+class Placement(NamedTuple):
+    """For each row, `counts` entries from `starts`, which go to the row's start or to its end."""
+
+    starts: Array
+    counts: Array
+    at_end: bool
 
 
 class Primitives:
@@ -67,6 +77,47 @@ class Primitives:
 
     def trues(self, shape: Sequence[Any], like: Array) -> Array:
         return self.xp.ones(tuple(shape), dtype=bool)
+
+    def minimum(self, array: Array, most: int) -> Array:
+        return self.xp.minimum(array, most)
+
+    def choose(self, keep: Array, array: Array, other: Any) -> Array:
+        """`array`, with the number `other` where `keep` is false. For indices."""
+        return self.xp.where(keep, array, other)
+
+    def nonzero(self, keep: Array) -> Array:
+        """The positions where a vector is true."""
+        return self.xp.nonzero(keep)[0]
+
+    def is_finite(self, array: Array) -> Array:
+        return self.xp.isfinite(array)
+
+    def holds(self, condition: Array, message: str) -> bool:
+        """Whether all of `condition` is true.
+
+        While tracing, that is not known: the compiled function is made to fail with `message`
+        if it is not, and the answer is yes.
+        """
+        return bool(condition.all())
+
+    def padded(self, array: Array, runs: Placement, size: int, fill: HostArray) -> Array:
+        """[rows, size, ...] of `fill`, with a run of `array`'s entries laid into each row."""
+        blank = self.constant(np.full((1, *array.shape[1:]), fill), array)
+        taken = self.take(self.concat([array, blank]), self.sources(runs, size, self.length(array)))
+        return self.reshape(taken, (self.length(runs.starts), size, *array.shape[1:]))
+
+    def covered(self, runs: Placement, size: int) -> Array:
+        """[rows, size], true where a run lies."""
+        places = self.arange(size, runs.counts)[None, :]
+        if runs.at_end:
+            return places >= (size - runs.counts)[:, None]
+        return places < runs.counts[:, None]
+
+    def sources(self, runs: Placement, size: int, blank: Any) -> Array:
+        """For each of `size` places in each row, the entry that lies there, or else `blank`."""
+        firsts = runs.starts + runs.counts - size if runs.at_end else runs.starts
+        positions = firsts[:, None] + self.arange(size, firsts)[None, :]
+        return self.reshape(self.choose(self.covered(runs, size), positions, blank), (-1,))
 
     def runs(self, starts: Array, offsets: Array) -> Array:
         """The indices of runs that begin at `starts` and have the lengths in `offsets`."""

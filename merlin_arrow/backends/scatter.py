@@ -10,6 +10,7 @@ import numpy as np
 from merlin_arrow.backends import kernels
 from merlin_arrow.backends.base import HostArray
 from merlin_arrow.backends.memory import address, empty
+from merlin_arrow.backends.primitives import Placement
 
 _UINT32 = np.dtype(np.uint32)
 _BAND_ROWS = 256
@@ -92,6 +93,24 @@ def _common_width(chunks: Sequence[HostArray]) -> int:
     if any(chunk.dtype != dtype or chunk.shape[1:] != trailing for chunk in chunks):
         raise ValueError("Chunks differ in dtype or shape")
     return math.prod(trailing) * dtype.itemsize
+
+
+def pad_into(out: HostArray, values: HostArray, runs: Placement, fill: HostArray) -> HostArray:
+    """`out`, of shape [rows, size, ...], with each row's run of `values` and `fill` around it."""
+    values, blank = np.ascontiguousarray(values), np.full(out.shape[1:], fill, out.dtype)
+    width = _common_width([blank, values])
+    starts, counts = (np.require(x, np.int64, ["C", "W"]) for x in runs[:2])
+    if not len(out) == len(starts) == len(counts) or not kernels.pad(
+        *map(address, (out, values, blank)),
+        starts,
+        counts,
+        len(values),
+        len(blank),
+        width,
+        runs.at_end,
+    ):
+        raise ValueError("Offsets must not decrease or point outside the values")
+    return out
 
 
 def interleave(columns: Sequence[HostArray]) -> HostArray:

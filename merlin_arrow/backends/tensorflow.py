@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from merlin_arrow.backends.base import Array, Backend, HostArray
+from merlin_arrow.backends.base import Array, Backend, HostArray, Level
 from merlin_arrow.backends.memory import ALIGNMENT, aligned_copy
 from merlin_arrow.backends.primitives import Primitives
+from merlin_arrow.errors import ConversionError
 from merlin_arrow.schema import DType
 
 
@@ -20,6 +21,9 @@ class TensorFlowPrimitives(Primitives):
     def length(self, array: Array) -> Any:
         known = array.shape[0]
         return self.xp.shape(array, out_type=self.xp.int64)[0] if known is None else known
+
+    def bound(self, scalar: Array) -> Any:
+        return scalar if self.xp.is_symbolic_tensor(scalar) else int(scalar)
 
     def constant(self, host: HostArray, like: Array) -> Array:
         return self.xp.constant(host)
@@ -40,6 +44,21 @@ class TensorFlowPrimitives(Primitives):
         # tf.identity shares memory, and DeepCopy has no gradient.
         return self.xp.where(True, array, array)
 
+    def choose(self, keep: Array, array: Array, other: Any) -> Array:
+        return self.xp.where(keep, array, self.xp.cast(other, array.dtype))
+
+    def nonzero(self, keep: Array) -> Array:
+        return self.xp.where(keep)[:, 0]
+
+    def is_finite(self, array: Array) -> Array:
+        return self.xp.math.is_finite(array)
+
+    def holds(self, condition: Array, message: str) -> bool:
+        if not self.xp.is_symbolic_tensor(condition):
+            return bool(np.asarray(condition).all())
+        self.xp.debugging.Assert(self.xp.reduce_all(condition), [message])
+        return True
+
 
 class TensorFlowBackend(Backend):
     name = module = "tensorflow"
@@ -47,9 +66,33 @@ class TensorFlowBackend(Backend):
     alignment = ALIGNMENT
     writes_in_place = False
     has_strings = True
+    has_ragged = True
 
     def owns(self, array: Any) -> bool:
-        return isinstance(array, self.lib.Tensor | self.lib.Variable)
+        tf = self.lib
+        return isinstance(array, tf.Tensor | tf.Variable | tf.RaggedTensor | tf.SparseTensor)
+
+    def length(self, array: Array) -> Any:
+        return TensorFlowPrimitives(self.lib).length(array)
+
+    def is_traced(self, array: Array) -> bool:
+        return not self.lib.executing_eagerly()
+
+    def split_ragged(self, array: Array) -> tuple[Array | list[Array], list[Level]] | None:
+        if isinstance(array, self.lib.SparseTensor):
+            raise ConversionError(
+                "The tensor is sparse", "Use tf.sparse.to_dense or tf.RaggedTensor.from_sparse."
+            )
+        levels = []
+        while isinstance(array, self.lib.RaggedTensor):
+            levels.append(array.shape[1] or array.row_splits)
+            array = array.values
+        return (array, levels) if levels else None
+
+    def join_ragged(self, values: Array, offsets: Sequence[Array]) -> Array:
+        for splits in reversed(offsets):
+            values = self.lib.RaggedTensor.from_row_splits(values, splits, validate=False)
+        return values
 
     def to_numpy(self, array: Array) -> HostArray:
         # The buffer protocol gives a read-only view; .numpy() copies, and DLPack aborts on strings.

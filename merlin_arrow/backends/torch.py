@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from merlin_arrow.backends.base import Array, Backend, HostArray
+from merlin_arrow.backends.base import Array, Backend, HostArray, Level
 from merlin_arrow.backends.primitives import Primitives
-from merlin_arrow.errors import ConversionError
+from merlin_arrow.errors import BackendUnavailableError, ConversionError
 from merlin_arrow.schema import DType
 
 
@@ -43,17 +43,34 @@ class TorchPrimitives(Primitives):
     def trues(self, shape: Sequence[Any], like: Array) -> Array:
         return self.xp.ones(tuple(shape), dtype=self.xp.bool, device=like.device)
 
+    def minimum(self, array: Array, most: int) -> Array:
+        return array.clamp(max=most)
+
+    def nonzero(self, keep: Array) -> Array:
+        return keep.nonzero()[:, 0]
+
+    def holds(self, condition: Array, message: str) -> bool:
+        if not _is_traced(self.xp, condition):
+            return bool(condition.all())
+        self.xp._assert_async(condition.all(), message)
+        return True
+
+
+def _is_traced(torch: Any, array: Array) -> bool:
+    return bool(torch.compiler.is_compiling() or array.is_meta)
+
 
 class TorchBackend(Backend):
     name = module = "torch"
     takes_strides = True
+    has_ragged = True
 
     def owns(self, array: Any) -> bool:
         return isinstance(array, self.lib.Tensor)
 
     def to_numpy(self, array: Array) -> HostArray:
         if not array.is_cpu:
-            raise ConversionError(f"The tensor is on {array.device}", "Call .cpu() on it first.")
+            raise ConversionError(f"The tensor is on {array.device}", "Move it with .to('cpu').")
         # Not DLPack, which loses the sign of a negated view and lets resize_ free the memory.
         if array.dtype == self.lib.bfloat16:
             bits = array.detach().resolve_neg().view(self.lib.int16)
@@ -66,6 +83,61 @@ class TorchBackend(Backend):
 
     def from_numpy(self, host: HostArray) -> Array:
         return _from_numpy(self.lib, host)
+
+    def is_traced(self, array: Array) -> bool:
+        return _is_traced(self.lib, array)
+
+    def split_ragged(self, array: Array) -> tuple[Array | list[Array], list[Level]] | None:
+        torch = self.lib
+        if not array.is_nested:
+            if array.layout != torch.strided:
+                raise ConversionError(f"The tensor is {array.layout}", "Call .to_dense() on it.")
+            return None
+        if array.layout != torch.jagged:
+            return list(array.unbind()), []
+        if isinstance(array.shape[1], int):
+            raise ConversionError("The tensor's ragged axis is not axis 1", "Transpose it back.")
+        values, offsets = array.values(), array.offsets()
+        if array.lengths() is not None:  # a view, with gaps between its rows
+            ops = TorchPrimitives(torch)
+            starts, offsets = offsets[:-1], ops.offsets(array.lengths())
+            values = ops.take(values, ops.runs(starts, offsets))
+        return values, [offsets]
+
+    def join_ragged(self, values: Array, offsets: Sequence[Array]) -> Array:
+        # Left without the longest row's length, torch pads every row to the total length.
+        known = {}
+        if not self.is_traced(values) and len(lengths := offsets[0].diff()):
+            known = dict(
+                zip(("min_seqlen", "max_seqlen"), map(int, lengths.aminmax()), strict=True)
+            )
+        return self.lib.nested.nested_tensor_from_jagged(values, offsets[0], **known)
+
+    def why_not_ragged(self, dtype: DType, rank: int) -> str | None:
+        if rank > 1:
+            return f"it has {rank} levels of offsets, and torch's jagged tensors have one"
+        return super().why_not_ragged(dtype, rank)
+
+    def check_device(self, device: Any) -> None:
+        if device is None or str(device) == "cpu":
+            return
+        try:
+            self.lib.empty(0, device=device)
+        except (RuntimeError, AssertionError, ImportError) as error:
+            reason = str(error).partition("\n")[0].rstrip(".")
+            raise BackendUnavailableError(
+                f"torch cannot use the device {str(device)!r}: {reason}"
+            ) from error
+
+    def move(self, array: Array, device: Any, non_blocking: bool) -> Array:
+        return array.to(device, non_blocking=non_blocking)
+
+    def pin(self, array: Array) -> Array:
+        # As in torch's DataLoader, there is nothing to do without an accelerator.
+        return array.pin_memory() if array.is_cpu and self.lib.accelerator.is_available() else array
+
+    def is_plain(self, array: Array) -> bool:
+        return bool(array.is_cpu and not array.is_nested and super().is_plain(array))
 
     def device_of(self, array: Array) -> str:
         return str(array.device)

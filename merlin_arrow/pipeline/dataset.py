@@ -21,6 +21,7 @@ from merlin_arrow.schema import Schema
 from merlin_arrow.schema.schema import Names
 from merlin_arrow.schema.tags import TagsLike
 from merlin_arrow.table import Table, concat, table
+from merlin_arrow.table.packing import Ragged
 
 
 class Dataset:
@@ -84,7 +85,9 @@ class Dataset:
         *,
         fill: Any = None,
         mask: Names = (),
+        ragged: Ragged = "offsets",
         stack: Mapping[str, Names] | None = None,
+        nested: bool = False,
     ) -> Loader:
         """Batches as dicts of `backend`'s arrays, with the keys and options of `Table.to_dict`.
 
@@ -92,7 +95,7 @@ class Dataset:
         column that is one array, and a dict for a list of names, a tag, or several arrays.
         Raises `NullError` at once if the footers show nulls that no option covers.
         """
-        return Loader(self._plan, backend, device, label, fill, mask, stack)
+        return Loader(self._plan, backend, device, label, fill, mask, ragged, stack, nested)
 
     def tables(self, epoch: int = 0) -> Iterator[Table]:
         """Iterate in the order of `epoch`."""

@@ -6,12 +6,13 @@ import operator
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, repeat
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from merlin_arrow.backends import NUMPY, Array, get_backend
+from merlin_arrow.backends.base import require_cpu
 from merlin_arrow.errors import DataError
 from merlin_arrow.pipeline.batching import dicts, tensor_batches, whole_batches
 from merlin_arrow.pipeline.engine import Run, load_kernels
@@ -22,6 +23,7 @@ from merlin_arrow.schema.schema import Names
 from merlin_arrow.schema.tags import listed
 from merlin_arrow.table import Column, Table
 from merlin_arrow.table.nulls import null_error
+from merlin_arrow.table.packing import Join, Packing, Ragged
 from merlin_arrow.table.tensors import Output, TensorPlan
 from merlin_arrow.table.transfer import cast_values
 
@@ -48,13 +50,16 @@ class Loader:
         label: Names | None,
         fill: Any,
         mask: Names,
+        ragged: Ragged,
         stack: Mapping[str, Names] | None,
+        nested: bool,
     ) -> None:
         if plan.batch_size is None:
             raise ValueError("A loader needs a batch size. Call .batch(size) before .loader().")
         self._plan, self._size, self._epoch = plan, plan.batch_size, 0
         self._backend = get_backend(backend)
         self._backend.check_device(device)
+        require_cpu(device, backend)
         self._labels = None if label is None else plan.schema.lookup(listed(label))
         self._label_name = label if isinstance(label, str) and not isinstance(label, Tags) else None
         self._options: dict[str, Any] = {
@@ -63,7 +68,10 @@ class Loader:
             "stack": {name: listed(members) for name, members in (stack or {}).items()},
         }
         self._live: weakref.WeakSet[Iteration[Any]] = weakref.WeakSet()
-        refused = self._tensor_plan().refused
+        self._ragged, self._nested = ragged, nested
+        tensors = self._tensor_plan()
+        self._packings(tensors.outputs)
+        refused = tensors.refused
         if found := plan.source.first_nulls(refused):
             name, count, place = found
             error = null_error(name, count, note=refused[name])
@@ -104,7 +112,7 @@ class Loader:
         """A batch's structure, with a `TensorSpec` for each array. Reads no data."""
         outputs = self._tensor_plan().outputs
         streams = {key: iter([spec]) for output in outputs for key, spec in self._specs(output)}
-        return next(self._assembled(streams, outputs))
+        return next(self._assembled(streams, self._packings(outputs), _ragged_spec))
 
     def close(self) -> None:
         """Stop any unfinished iteration and free its threads and memory, as dropping it does."""
@@ -143,6 +151,8 @@ class Loader:
         if self._options["stack"]:
             load_kernels()
 
+        packings = self._packings(tensors.outputs)
+
         def narrowed(column: Column, dtype: np.dtype[Any] | None) -> Column:
             if dtype is None:
                 return column
@@ -154,7 +164,7 @@ class Loader:
 
         def batches(table: Table) -> Iterator[Any]:
             streams = tensor_batches(table, tensors.outputs, backend, size)
-            return self._assembled(streams, tensors.outputs)
+            return self._assembled(streams, packings)
 
         run = Run(plan, plan.windows(self._epoch), finish)
         tables = whole_batches(run.tables(), size, plan.drop_last)
@@ -162,18 +172,36 @@ class Loader:
         self._live.add(iteration)
         return iteration
 
+    def _packings(self, outputs: Sequence[Output]) -> list[Packing]:
+        """For the features, and for the labels."""
+        labels = self._labels or ()
+        return [
+            Packing(
+                self.schema,
+                [output for output in outputs if (output.source in labels) == is_label],
+                lambda _: self._backend,
+                self._ragged,
+                self._nested,
+            )
+            for is_label in (False, True)
+        ]
+
     def _assembled(
-        self, streams: dict[str, Iterator[Array]], outputs: Sequence[Output]
+        self, streams: dict[str, Iterator[Array]], packings: list[Packing], join: Join | None = None
     ) -> Iterator[Any]:
-        features: list[str] = []
-        labels: list[str] = []
-        for output in outputs:
-            keys = labels if output.source in (self._labels or ()) else features
-            keys += [output.values_key, *output.offsets_keys]
+        def packed(packing: Packing) -> Iterator[Any]:
+            flat = dicts(streams, packing.keys)
+            return flat if packing.is_flat else map(packing, flat, repeat(join))
+
+        features, labels = packings
         if self._labels is None:
-            return dicts(streams, features)
-        label = streams[labels[0]] if labels == [self._label_name] else dicts(streams, labels)
-        return zip(dicts(streams, features), label, strict=False)
+            return packed(features)
+        name = self._label_name
+        if name is not None and labels.keys == [name]:
+            return zip(packed(features), streams[name], strict=False)
+        is_one = labels.roots == [name]
+        label = map(operator.itemgetter(name), packed(labels)) if is_one else packed(labels)
+        return zip(packed(features), label, strict=False)
 
     def _specs(self, output: Output) -> Iterator[tuple[str, TensorSpec]]:
         shape = output.schema.shape
@@ -185,3 +213,9 @@ class Loader:
         count = None if shape.is_ragged else count
         dtype = self._backend.native_dtype(output.schema.dtype)
         yield output.values_key, TensorSpec((count, *output.trailing), dtype)
+
+
+def _ragged_spec(output: Output, values: TensorSpec, offsets: list[TensorSpec]) -> TensorSpec:
+    [ends] = offsets[0].shape
+    inner = (dim.min if dim.is_fixed else None for dim in output.schema.shape.dims[1:])
+    return TensorSpec((ends and ends - 1, *inner), values.dtype)

@@ -30,7 +30,7 @@ class Parent(NamedTuple):
     depth: int = 0
     """The number of list levels above the record."""
     kind: str = "struct"
-    """ "struct", or "map" for the entries of a map."""
+    """ "struct"; "map" for the entries of a map; "list" or "tuple" if it was given as one."""
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -53,6 +53,8 @@ class ColumnSchema:
     properties: Mapping[str, Any] = field(hash=False)
     parents: tuple[Parent, ...] = field(compare=False)
     """The records around this column, outermost first, by which export rebuilds them."""
+    root_kind: str = field(compare=False)
+    """ "list" or "tuple" if the table itself was given as one, else "struct"."""
     origin: pa.Field | None = field(compare=False)
     """The Arrow field that it came from, whose flavours of list and string export restores."""
 
@@ -79,6 +81,7 @@ class ColumnSchema:
                 tags=TagSet(tags),
                 properties=freeze(given),
                 parents=(),
+                root_kind="struct",
                 origin=None,
             )
             _check_domain(self.properties.get("domain"))
@@ -136,6 +139,14 @@ class ColumnSchema:
     def root(self) -> str:
         """The name of the top-level Arrow column that holds this one."""
         return self.groups[0] if self.parents else self.name
+
+    def in_lists(self, size: int | None) -> ColumnSchema:
+        """The schema of lists of this column's rows: of `size` each, or else ragged."""
+        return self.evolve(
+            shape=Shape((None, size, *self.shape.dims[1:])),
+            parents=tuple(parent._replace(depth=parent.depth + 1) for parent in self.parents),
+            origin=None,
+        )
 
     def with_name(self, name: str) -> ColumnSchema:
         """A copy under another name, and so outside any record."""

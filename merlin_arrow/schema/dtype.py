@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import sys
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -90,12 +90,12 @@ class DType:
     def is_float(self) -> bool:
         return self.kind == "float"
 
-    @property
+    @cached_property
     def is_opaque(self) -> bool:
         """Whether the values stay in an Arrow array on the host, because they are not numbers."""
         return self.kind in ("string", "binary", "decimal", "null")
 
-    @property
+    @cached_property
     def storage(self) -> np.dtype[Any]:
         """The numpy dtype of this column's tensors: integers for times, object for strings."""
         return _storage(self)
@@ -107,7 +107,6 @@ class DType:
         return self.arrow if framework == "arrow" else get_backend(framework).native_dtype(self)
 
 
-@cache
 def _storage(dtype: DType) -> np.dtype[Any]:
     if dtype.name == "bfloat16":
         try:
@@ -174,6 +173,8 @@ def _name_of(spec: Any) -> str:
         return _name_of(sys.modules["polars"].Series(dtype=spec).to_arrow().type)
     if library == "pandas":
         return _name_of(pa.array(sys.modules["pandas"].array([], dtype=spec)).type)
+    if library == "merlin":
+        return "unknown" if spec.name in ("object", "struct", "datetime64") else str(spec.name)
     if isinstance(spec, type):
         return _name_of(np.dtype(spec))
     return str(getattr(spec, "name", spec))

@@ -4,21 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import pyarrow as pa
 
 from merlin_arrow.errors import ColumnNotFoundError, SchemaError
-from merlin_arrow.schema.arrow import infer_columns
 from merlin_arrow.schema.column import ColumnSchema
+from merlin_arrow.schema.markup import counted, html_table
+from merlin_arrow.schema.metadata import described_columns
 from merlin_arrow.schema.tags import Tags, TagsLike, listed
 
 Names = str | Iterable[str]
+T = TypeVar("T")
 Match = Literal["any", "all"]
 
 
 class Schema:
     """Column schemas in order, under unique names. Immutable and hashable.
+
+    Takes `ColumnSchema`s or bare names, and also Merlin's `Schema` and `ColumnSchema` objects.
 
     >>> schema = Schema([ColumnSchema("user", tags=["user_id"]), ColumnSchema("age")])
     >>> schema.select_by_tag(Tags.USER_ID).column_names
@@ -28,7 +32,7 @@ class Schema:
     def __init__(self, columns: Iterable[ColumnSchema | str] = ()) -> None:
         self._columns: dict[str, ColumnSchema] = {}
         for given in columns.values() if isinstance(columns, Mapping) else columns:
-            column = given if isinstance(given, ColumnSchema) else ColumnSchema(given)
+            column = given if isinstance(given, ColumnSchema) else _foreign(given)
             if column.name in self._columns:
                 raise _collision(column.name)
             self._columns[column.name] = column
@@ -38,8 +42,18 @@ class Schema:
 
     @classmethod
     def from_arrow(cls, schema: Any) -> Schema:
-        """Infer from an Arrow schema. Struct and map fields become columns with dotted names."""
-        return cls(column for field in pa.schema(schema) for column in infer_columns(field))
+        """From an Arrow schema, with any tags, properties and bounds that we left in it.
+
+        Struct and map fields become columns with dotted names.
+        """
+        return cls(leaf for field in pa.schema(schema) for _, leaf in described_columns(field))
+
+    @classmethod
+    def of(cls, given: Any) -> Schema:
+        """`given` as a schema: ours, Merlin's, Arrow's, or a list of columns."""
+        if isinstance(given, Schema):
+            return given
+        return cls.from_arrow(given) if hasattr(given, "__arrow_c_schema__") else cls(given)
 
     @cached_property
     def _groups(self) -> dict[str, list[str]]:
@@ -84,6 +98,14 @@ class Schema:
             raise SchemaError("No columns were selected", "Give at least one name, or tags=.")
         return chosen
 
+    def drop(self, *names: Names, tags: TagsLike | None = None) -> Schema:
+        """All but the named columns and those with any of `tags`. Dropping all raises."""
+        kept = self.excluding_by_name([name for part in names for name in listed(part)])
+        kept = kept if tags is None else kept.excluding_by_tag(tags)
+        if not kept:
+            raise SchemaError("Every column would be dropped", "Keep at least one.")
+        return kept
+
     def select_by_name(self, names: Names) -> Schema:
         """The named columns, in the order given. An unknown name raises."""
         return Schema(self._columns[name] for name in self.expand(names))
@@ -108,6 +130,11 @@ class Schema:
             is_tag = isinstance(item, Tags) or (item not in self and self.select_by_tag(item))
             found += self.select(tags=item).column_names if is_tag else self.expand(item)
         return list(dict.fromkeys(found))
+
+    def by_column(self, options: Mapping[str, T]) -> dict[str, T]:
+        """`options` by name, group or tag, for each column. A column's own name wins."""
+        spread = {name: value for key, value in options.items() for name in self.lookup([key])}
+        return spread | {key: x for key, x in options.items() if key in spread and type(key) is str}
 
     def __getitem__(self, name: str) -> ColumnSchema:
         try:
@@ -143,11 +170,38 @@ class Schema:
         return self is other or (isinstance(other, Schema) and list(self) == list(other))
 
     def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
         return hash(tuple(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Schema, (list(self),)  # without the hash, which differs between processes
 
     def __repr__(self) -> str:
         lines = "".join(f"\n    {column!r}," for column in self)
         return f"Schema([{lines}\n])" if lines else "Schema([])"
+
+    def _repr_html_(self) -> str:
+        header = ("name", "dtype", "shape", "tags", "properties")
+        rows = ((c.name, c.dtype, c.shape.as_tuple, c.tags or "", c.properties or "") for c in self)
+        return html_table(f"Schema of {counted(len(self), 'column')}", header, rows)
+
+
+def _foreign(given: Any) -> ColumnSchema:
+    if not hasattr(given, "properties"):
+        return ColumnSchema(given)
+    # Merlin's. It repeats its shape as `value_count`, and its first dimension may count rows.
+    dims: list[Any] = [(dim.min, dim.max) for dim in given.dtype.shape.dims or ()]
+    properties = {key: value for key, value in given.properties.items() if key != "value_count"}
+    return ColumnSchema(
+        given.name,
+        dtype=given.dtype,
+        dims=dims and [None, *dims[1:]],
+        tags=list(given.tags),
+        properties=properties,
+    )
 
 
 def _overlay(old: ColumnSchema, new: ColumnSchema) -> ColumnSchema:

@@ -3,6 +3,7 @@
 from merlin_arrow.table.column import Column
 from merlin_arrow.table.concat import concat
 from merlin_arrow.table.construct import column, table
+from merlin_arrow.table.convert import convert
 from merlin_arrow.table.table import Table
 
-__all__ = ["Column", "Table", "column", "concat", "table"]
+__all__ = ["Column", "Table", "column", "concat", "convert", "table"]

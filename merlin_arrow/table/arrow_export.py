@@ -12,6 +12,7 @@ from merlin_arrow.backends import HostArray
 from merlin_arrow.backends.numpy import HOST
 from merlin_arrow.schema import ColumnSchema, Dimension, DType, Parent
 from merlin_arrow.schema.arrow import RAGGED_TYPES, tensor_shape
+from merlin_arrow.schema.metadata import annotated
 from merlin_arrow.table.arrow_import import fixed_lists, reorder_tensors
 from merlin_arrow.table.layout import OWN, Layout, items
 
@@ -54,7 +55,20 @@ def export_columns(
             loose = [(leaf.schema.evolve(parents=(), origin=None), leaf.layout) for leaf in leaves]
             yield from export_columns(loose)
         else:
-            yield _field(origin, root, array).with_name(root), array
+            field = _field(origin, root, array).with_name(root)
+            yield annotated(field, [leaf.schema for leaf in leaves]), array
+
+
+def why_copied(schema: ColumnSchema, layout: Layout) -> str | None:
+    """The reason that export has to copy the values of a host layout, if it does."""
+    if layout.is_opaque or not layout.values.size:
+        return None
+    if schema.dtype.kind == "bool":
+        return "Arrow packs booleans into bits"
+    if layout.values.dtype != schema.dtype.storage or schema.dtype.name == "bfloat16":
+        return f"Arrow holds it as {schema.dtype.arrow}"
+    flags = layout.values.flags
+    return None if flags.c_contiguous and flags.aligned else "Arrow cannot use its strides"
 
 
 def _field(like: pa.Field | None, name: str, array: pa.Array) -> pa.Field:

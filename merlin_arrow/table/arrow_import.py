@@ -109,7 +109,7 @@ def _lists(
         starts, lengths = (_view(b, width, array.offset, rows).astype(_INT64) for b in buffers[1:3])
     else:
         bounds = _view(buffers[1], width, array.offset, rows + 1).astype(_INT64, copy=False)
-        check_offsets(bounds, len(child), name)
+        _check_offsets(bounds, len(child), name)
         if present is None:
             first, last = int(bounds[0]), int(bounds[-1])
             leaves = import_array(child.slice(first, last - first), name)
@@ -129,8 +129,7 @@ def _lists(
     return offsets, _copies(import_array(array.flatten(), name), "its lists are not back to back")
 
 
-def check_offsets(offsets: HostArray, values: int, name: str) -> None:
-    """Raise unless `offsets` never decrease and stay within `values` entries."""
+def check_order(offsets: HostArray, name: str) -> None:
     falls = offsets[1:] < offsets[:-1]
     if falls.any():
         row = int(falls.argmax())
@@ -139,6 +138,10 @@ def check_offsets(offsets: HostArray, values: int, name: str) -> None:
             "Offsets must never decrease.",
             row=row,
         )
+
+
+def _check_offsets(offsets: HostArray, values: int, name: str) -> None:
+    check_order(offsets, name)
     if offsets[0] < 0 or offsets[-1] > values:
         raise SchemaError(
             f"The offsets of {name!r} run from {offsets[0]} to {offsets[-1]}, "

@@ -9,17 +9,36 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from merlin_arrow.backends import NUMPY, Array, Backend, HostArray, Primitives, get_backend
-from merlin_arrow.backends.numpy import HOST
+from merlin_arrow.backends import NUMPY, Array, Backend, HostArray
 from merlin_arrow.errors import ConversionError
 from merlin_arrow.schema import ColumnSchema, Shape
 from merlin_arrow.table import transfer
-from merlin_arrow.table.arrow_export import export_columns
+from merlin_arrow.table.arrow_export import export_columns, why_copied
 from merlin_arrow.table.conform import conform, declare
-from merlin_arrow.table.layout import Layout, slice_rows, take_rows
+from merlin_arrow.table.layout import Layout, slice_rows
+from merlin_arrow.table.selection import Indices
+
+_DLPACK_CPU = 1
 
 
-class Column:
+class Traceable:
+    """What lets `tf.function` and `tf.nest` see the arrays inside."""
+
+    __slots__ = ()
+
+    def __tf_flatten__(self) -> tuple[Any, tuple[Any, ...]]:
+        from merlin_arrow.table.trees import flatten_for_tensorflow
+
+        return flatten_for_tensorflow(self)
+
+    @classmethod
+    def __tf_unflatten__(cls, metadata: Any, components: Any) -> Any:
+        from merlin_arrow.table.trees import unflatten
+
+        return unflatten(metadata, components)
+
+
+class Column(Traceable):
     """Values in one framework, the list levels above them, and a `ColumnSchema`.
 
     Make one with `merlin_arrow.column`.
@@ -59,7 +78,8 @@ class Column:
 
     @property
     def shape(self) -> Shape:
-        return Shape((len(self), *self.schema.shape.dims[1:]))
+        rows = self.rows
+        return Shape((rows if isinstance(rows, int) else None, *self.schema.shape.dims[1:]))
 
     @property
     def backend(self) -> str:
@@ -70,12 +90,39 @@ class Column:
         array = next(self.layout.arrays(), None)
         return "cpu" if array is None else self.framework.device_of(array)
 
+    @property
+    def rows(self) -> Any:
+        """`len`, or in a traced function whatever stands for it."""
+        values, offsets, _ = self.layout
+        if offsets:
+            return self.framework.length(offsets[0]) - 1
+        return len(values) if self.layout.is_opaque else self.framework.length(values)
+
+    @property
+    def is_concrete(self) -> bool:
+        """Whether it holds rows, and not placeholders that a framework is tracing with."""
+        backend = self.framework
+        return all(
+            backend.owns(array) and len(array.shape) and not backend.is_traced(array)
+            for array in self.layout.arrays()
+        )
+
     def __len__(self) -> int:
-        return int(self.layout.rows(HOST))
+        return int(self.rows)
 
     def __repr__(self) -> str:
-        name, dtype = self.schema.name, self.schema.dtype
-        return f"<Column {name!r} {dtype} {self.shape.as_tuple} in {self.backend}>"
+        from merlin_arrow.table import display
+
+        return display.as_text(self.leaves(), display.title("Column", self))
+
+    def _repr_html_(self) -> str:
+        from merlin_arrow.table import display
+
+        return display.as_html(self.leaves(), display.title("Column", self))
+
+    def described(self, schema: ColumnSchema) -> Column:
+        """The same buffers under a schema that is known to fit them."""
+        return Column(schema, self.layout, self.framework, self.copied)
 
     def leaves(self) -> list[Column]:
         """This column, or the columns inside it if it is a struct or map."""
@@ -89,25 +136,22 @@ class Column:
 
     def slice(self, offset: int = 0, length: int | None = None) -> Column:
         """Up to `length` rows from `offset`, as views where the framework has them."""
-        start, stop = slice_bounds(len(self), offset, length)
+        start, stop = slice_bounds(self.rows, offset, length)
         part = self.apply(lambda ops, layout: slice_rows(ops, layout, start, stop))
         part.copied = self.copied
         return part
 
     def take(self, indices: Any) -> Column:
         """The rows at `indices`, copied. An index outside 0 to len - 1 raises `IndexError`."""
-        return self.take_checked(checked_indices(indices, len(self)))
+        return self.take_checked(Indices.checked(as_array(indices), self.rows, self.framework))
 
-    def take_checked(self, indices: HostArray) -> Column:
-        def take(ops: Primitives, layout: Layout) -> Layout:
-            return take_rows(ops, layout, ops.constant(indices, next(layout.arrays(), None)))
-
-        return self.apply(take)
+    def take_checked(self, indices: Indices) -> Column:
+        layout = indices.take(self.layout, self.framework, self.schema.name)
+        return Column(self.schema, layout, self.framework)
 
     def conformed(self, declared: ColumnSchema) -> Column:
         """This column with the tags, dtype and shape declared. Every value and row is checked."""
-        offsets = tuple(map(self.framework.to_numpy, self.layout.offsets))
-        wanted = declare(self.schema, declared, Layout(None, offsets))
+        wanted = declare(self.schema, declared, self.layout)
         layout = conform(self.layout, self.framework, self.schema, wanted)
         copied = (
             self.copied if wanted.dtype == self.schema.dtype else f"it is cast to {wanted.dtype}"
@@ -117,17 +161,41 @@ class Column:
         )
 
     def to(
-        self, backend: str, device: Any = None, copy: bool | None = None, detach: bool = False
+        self,
+        backend: Any = None,
+        device: Any = None,
+        copy: bool | None = None,
+        detach: bool = False,
+        *,
+        non_blocking: bool = False,
     ) -> Column:
-        """This column in another framework.
+        """This column in another framework, or on another device: `.to("torch")`, `.to(device)`.
 
         `copy=None` shares memory when that is safe, and otherwise copies once. `copy=False`
         raises `CopyError` rather than copy values, and `copy=True` always copies. Leaving a
         framework with gradients attached raises `ConversionError` unless `detach=True`.
         """
-        target, source, name = get_backend(backend), self.framework, self.schema.name
-        target.check_device(device)
-        layout = self.layout
+        return self.moved(*transfer.destination(backend, device), copy, detach, non_blocking)
+
+    def moved(
+        self, target: Backend | None, device: Any, copy: bool | None, detach: bool, no_wait: bool
+    ) -> Column:
+        holder = target or self.framework
+        if device is None:
+            return self._handed_to(holder, copy, detach)
+        holder.check_device(device)
+        made = self._handed_to(holder, copy, detach)
+        layout = made.layout.map(lambda array: holder.move(array, device, no_wait))
+        if copy is False and layout.values is not made.values:
+            raise transfer.refused_copy(self.schema.name, f"it is not on {device}")
+        return Column(made.schema, layout, holder)
+
+    def pin_memory(self) -> Column:
+        """Torch tensors in page-locked memory, if there is an accelerator to copy them to."""
+        return Column(self.schema, self.layout.map(self.framework.pin), self.framework)
+
+    def _handed_to(self, target: Backend, copy: bool | None, detach: bool) -> Column:
+        source, name, layout = self.framework, self.schema.name, self.layout
         if copy is False and self.copied and len(self):
             raise transfer.refused_copy(name, self.copied)
         if target is source:
@@ -155,28 +223,72 @@ class Column:
             )
         return transfer.to_host(self.layout, self.framework)
 
-    def to_arrow(self, *, detach: bool = False) -> pa.Array:
+    def exportable(self, copy: bool | None, detach: bool) -> tuple[ColumnSchema, Layout]:
+        if copy is None:
+            return self.schema, self.on_host(detach)
+        host = self._handed_to(NUMPY, copy, detach).layout
+        if not copy and (reason := why_copied(self.schema, host)):
+            raise transfer.refused_copy(self.schema.name, reason)
+        return self.schema, host
+
+    def exported(self, copy: bool | None = None, detach: bool = False) -> tuple[pa.Field, pa.Array]:
+        schema, host = self.exportable(copy, detach)
+        [result] = export_columns([(schema.evolve(parents=()), host)])
+        return result
+
+    def to_arrow(self, *, copy: bool | None = None, detach: bool = False) -> pa.Array:
         """A pyarrow array, sharing contiguous numeric values."""
-        [(_, array)] = export_columns([(self.schema.evolve(parents=()), self.on_host(detach))])
-        return array
+        return self.exported(copy, detach)[1]
+
+    def to_pandas(self, *, copy: bool | None = None, detach: bool = False) -> Any:
+        """A pandas series, with the dtypes of `Table.to_pandas`."""
+        from merlin_arrow.frames.pandas import to_series
+
+        return to_series(self, copy, detach)
+
+    def to_polars(self, *, copy: bool | None = None, detach: bool = False) -> Any:
+        """A polars series."""
+        from merlin_arrow.frames.polars import to_series
+
+        return to_series(self, copy, detach)
 
     def to_pylist(self) -> list[Any]:
         """The rows as Python objects, with None for nulls."""
         rows: list[Any] = self.to_arrow(detach=True).to_pylist()
         return rows
 
+    def __arrow_c_schema__(self) -> Any:
+        return self.exported()[0].__arrow_c_schema__()
+
+    def __arrow_c_array__(self, requested_schema: Any = None) -> tuple[Any, Any]:
+        field, array = self.exported()
+        schema, data = array.__arrow_c_array__(requested_schema)
+        return field.__arrow_c_schema__() if requested_schema is None else schema, data
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
+        return pa.chunked_array([self.to_arrow()]).__arrow_c_stream__(requested_schema)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
+        from merlin_arrow.table.dense import host_array
+
+        return np.asarray(host_array(self, copy), dtype, copy=False if copy is False else None)
+
+    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+        from merlin_arrow.table.dense import dlpack_capsule
+
+        return dlpack_capsule(self, copy, **options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DLPACK_CPU, 0
+
+
+def as_array(given: Any) -> Any:
+    """A column without nulls as its values; anything else as it is."""
+    is_plain = isinstance(given, Column) and not (given.layout.validity or given.layout.offsets)
+    return given.values if is_plain else given
+
 
 def slice_bounds(rows: int, offset: int, length: int | None) -> tuple[int, int]:
     if operator.index(offset) < 0 or (length is not None and operator.index(length) < 0):
         raise IndexError(f"A slice's offset and length cannot be negative: {offset}, {length}")
     return min(offset, rows), rows if length is None else min(offset + length, rows)
-
-
-def checked_indices(indices: Any, rows: int) -> HostArray:
-    host = np.asarray(indices)
-    if host.ndim != 1 or (host.size and host.dtype.kind not in "iu"):
-        raise TypeError(f"Indices must be a vector of integers, not {host.dtype} {host.shape}")
-    if host.size and (host.min() < 0 or host.max() >= rows):
-        bad = host.min() if host.min() < 0 else host.max()
-        raise IndexError(f"Index {bad} is out of range for {rows} rows")
-    return host.astype(np.int64, copy=False)

@@ -27,7 +27,7 @@ def concat(tables: Iterable[Any], axis: Literal["rows", "columns"] = "rows") -> 
     if not parts:
         raise ValueError("concat needs at least one table")
     if axis == "columns":
-        return Table(column for part in parts for column in part.columns)
+        return Table([column for part in parts for column in part.columns])
     if axis != "rows":
         raise ValueError(f"axis must be 'rows' or 'columns', not {axis!r}")
     for number, part in enumerate(parts):
@@ -36,7 +36,7 @@ def concat(tables: Iterable[Any], axis: Literal["rows", "columns"] = "rows") -> 
                 f"Only one of tables 0 and {number} has the columns {odd}",
                 "Select the columns that they share.",
             )
-    return Table(_concat_columns([part[name] for part in parts]) for name in parts[0])
+    return Table.unchecked([_concat_columns([part[name] for part in parts]) for name in parts[0]])
 
 
 def _concat_columns(parts: list[Column]) -> Column:

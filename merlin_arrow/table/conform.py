@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from merlin_arrow.backends import Array, Backend, HostArray, Primitives
+from merlin_arrow.backends import Array, Backend, Primitives
+from merlin_arrow.backends.casting import holds_all
 from merlin_arrow.backends.numpy import HOST
 from merlin_arrow.errors import ConversionError, SchemaError
 from merlin_arrow.schema import ColumnSchema, Dimension, DType
@@ -21,7 +22,7 @@ _CAST_REMEDY = "Choose a dtype that holds every value."
 
 
 def declare(found: ColumnSchema, declared: ColumnSchema, first: Layout | None) -> ColumnSchema:
-    """`declared`, completed from what the data has: `found`, and the host layout `first`."""
+    """`declared`, completed from what the data has: `found`, and the layout `first`."""
     dims = list(declared.shape.dims or found.shape.dims)
     if len(dims) != len(found.shape):
         raise SchemaError(
@@ -39,7 +40,7 @@ def declare(found: ColumnSchema, declared: ColumnSchema, first: Layout | None) -
 def _size_in_data(found: ColumnSchema, first: Layout | None, depth: int) -> Dimension:
     if found.shape.dims[depth].is_fixed:
         return found.shape.dims[depth]
-    lengths = np.diff(first.offsets[depth - 1]) if first else np.zeros(0)
+    lengths = np.diff(np.asarray(first.offsets[depth - 1])) if first else np.zeros(0)
     if not lengths.any():
         raise SchemaError(
             f"{found.name!r} is declared fixed, but its first rows do not show the size",
@@ -57,7 +58,7 @@ def conform(layout: Layout, backend: Backend, found: ColumnSchema, wanted: Colum
     if found.shape.dims[1:] != wanted.shape.dims[1:]:
 
         def reshape(ops: Primitives, given: Layout) -> Layout:
-            return _reshape(ops, given, wanted.shape.dims[1:], found.name, ())
+            return _reshape(ops, given, found.shape.dims[1:], wanted.shape.dims[1:], found.name, ())
 
         layout = compute(backend, found.name, reshape, layout)
     return layout
@@ -65,6 +66,8 @@ def conform(layout: Layout, backend: Backend, found: ColumnSchema, wanted: Colum
 
 def _cast(layout: Layout, backend: Backend, found: ColumnSchema, dtype: DType) -> Layout:
     name, numbers = found.name, ("bool", "int", "uint", "float")
+    if not layout.is_opaque and backend.is_traced(layout.values):
+        return _cast_traced(layout, backend, found, dtype)
     host = to_host(layout, backend)
     if found.dtype.kind not in numbers or dtype.kind not in numbers:
         host = _cast_in_arrow(host, found, dtype)
@@ -75,6 +78,25 @@ def _cast(layout: Layout, backend: Backend, found: ColumnSchema, dtype: DType) -
     if ops not in (None, HOST) and found.dtype.is_float and dtype.is_float:
         return layout._replace(values=ops.cast(layout.values, dtype))  # keeps the gradient
     return from_host(host, backend, name)
+
+
+def _cast_traced(layout: Layout, backend: Backend, found: ColumnSchema, dtype: DType) -> Layout:
+    """Only the casts that need no look at the values, and those between floats."""
+    ops, old = backend.primitives([layout.values]), found.dtype
+    is_number = {old.kind, dtype.kind} <= {"bool", "int", "uint", "float"}
+    is_safe = is_number and holds_all(backend.narrowed(dtype.storage), old.storage)
+    if ops is None or not (is_safe or (old.is_float and dtype.is_float)):
+        raise ConversionError(
+            f"A cast of {found.name!r} from {old} to {dtype} cannot be checked while tracing",
+            "Cast it outside the compiled function.",
+        )
+    values = ops.cast(layout.values, dtype)
+    if not is_safe:
+        fits = ops.is_finite(values) | ~ops.is_finite(layout.values)
+        present = layout.validity.get((len(found.shape) - 1, OWN))
+        message = f"{found.name!r} holds a value that {dtype} cannot"
+        ops.holds(fits if present is None else fits | ~present, message)
+    return layout._replace(values=values)
 
 
 def _cast_in_arrow(host: Layout, found: ColumnSchema, dtype: DType) -> Layout:
@@ -98,39 +120,37 @@ def _cast_in_arrow(host: Layout, found: ColumnSchema, dtype: DType) -> Layout:
 def _reshape(
     ops: Primitives,
     layout: Layout,
+    was: Sequence[Dimension],
     dims: Sequence[Dimension],
     name: str,
-    above: tuple[HostArray, ...],
+    above: tuple[Array, ...],
 ) -> Layout:
     if not dims:
         return layout
     dim, rows, masks = dims[0], layout.rows(ops), layout.row_masks()
     child = layouts.items(ops, layout)
-    if layout.offsets:
-        offsets = layout.offsets[0]
-    else:
-        offsets = layouts.even_offsets(ops, layout, rows, layout.values.shape[1])
-    bounds = np.asarray(offsets)
-    lengths = np.diff(bounds)
-    present = np.asarray(masks[0, OWN]) if (0, OWN) in masks else np.True_
-    wrong = present & ((lengths < dim.min) | (dim.max is not None and lengths > dim.max))
-    if wrong.any():
-        at = int(wrong.argmax())
+    offsets = bounds = layouts.outer_offsets(ops, layout)
+    lengths = offsets[1:] - offsets[:-1]
+    fits = lengths >= dim.min if dim.max is None else (lengths >= dim.min) & (lengths <= dim.max)
+    fits = fits | ~masks[0, OWN] if (0, OWN) in masks else fits
+    if not ops.holds(fits, f"{name!r} has a list whose length is not {dim.size}"):
+        at = int(np.asarray(fits).argmin())
         raise SchemaError(
-            f"{name!r} has a list of {lengths[at]} where its shape says {dim.size}",
+            f"{name!r} has a list of {int(lengths[at])} where its shape says {dim.size}",
             "Correct the shape, or pad the column.",
-            row=layouts.row_above(above, at),
+            row=layouts.row_above(list(map(np.asarray, above)), at),
         )
-    if not present.all():
+    if (0, OWN) in masks and (dim.is_fixed or was[0].is_fixed):
         # A null spans nothing in a ragged level, and `size` nulls in a fixed one.
-        counts = np.full(rows, dim.min) if dim.is_fixed else lengths * present
+        bounds, present = np.asarray(offsets), np.asarray(masks[0, OWN])
+        counts = np.full(rows, dim.min) if dim.is_fixed else np.diff(bounds) * present
         new_bounds = HOST.offsets(counts)
         positions = HOST.runs(bounds[:-1], new_bounds)
         positions[np.repeat(~present, counts)] = child.rows(ops)
         padded = layouts.concat_rows(ops, child, _null_row(ops, child, offsets))
         child = layouts.take_rows(ops, padded, ops.constant(positions, offsets))
         bounds, offsets = new_bounds, ops.constant(new_bounds, offsets)
-    child = _reshape(ops, child, dims[1:], name, (*above, bounds))
+    child = _reshape(ops, child, was[1:], dims[1:], name, (*above, bounds))
     if dim.is_fixed:
         return layouts.fixed(ops, child, rows, dim.min, masks)
     return layouts.ragged(child, offsets, masks)

@@ -21,9 +21,9 @@ Slot = tuple[int, int]
 """What a validity mask describes: the number of lists above it, and which thing at that depth.
 
 That is `OWN` for the list or value itself, and 0, 1, ... for the records around the values,
-counted from the inside.
+counted from the inside. `REAL` is no validity: it is false where `pad` put padding.
 """
-OWN = -1
+OWN, REAL = -1, -2
 Masks = dict[Slot, Array]
 
 
@@ -110,6 +110,36 @@ def fixed(ops: Primitives, child: Layout, rows: Any, size: int, row_masks: Masks
 def even_offsets(ops: Primitives, beside: Layout, rows: Any, size: int) -> Array:
     like = ops.constant(np.zeros(1, np.int64), next(beside.arrays(), None))
     return ops.arange(rows + 1, like) * size
+
+
+def outer_offsets(ops: Primitives, layout: Layout) -> Array:
+    """The offsets of the outermost lists, made up if those are an axis of the values."""
+    if layout.offsets:
+        return layout.offsets[0]
+    return even_offsets(ops, layout, layout.rows(ops), layout.values.shape[1])
+
+
+def real_values(ops: Primitives, layout: Layout, levels: int) -> Array | None:
+    """True for each thing `levels` lists deep that is neither null nor padding; None if all are.
+
+    It is flat where offsets lead down to that depth, and otherwise has the axes of the values.
+    """
+    real, flat_depth = None, len(layout.offsets)
+    for depth in range(levels + 1):
+        if real is not None and depth <= flat_depth:
+            offsets = layout.offsets[depth - 1]
+            real = ops.repeat(real, offsets[1:] - offsets[:-1])
+        elif real is not None:
+            shape = (ops.length(layout.values), *layout.values.shape[1 : depth - flat_depth + 1])
+            real = real[..., None] & ops.trues(shape, real)
+        for slot in ((depth, REAL), (levels, OWN))[: 1 + (depth == levels)]:
+            if slot in layout.validity:
+                real = layout.validity[slot] if real is None else real & layout.validity[slot]
+    if layout.is_opaque and levels == flat_depth and layout.values.null_count:
+        present = layout.values.is_valid().to_numpy(zero_copy_only=False)
+        present = ops.constant(present, next(layout.arrays(), None))
+        return present if real is None else real & present
+    return real
 
 
 def _deepened(masks: Masks) -> Masks:

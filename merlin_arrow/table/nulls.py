@@ -14,7 +14,7 @@ from merlin_arrow.backends.casting import checked_cast
 from merlin_arrow.errors import ConversionError, NullError
 from merlin_arrow.schema import ColumnSchema
 from merlin_arrow.table.column import Column
-from merlin_arrow.table.layout import OWN, Layout
+from merlin_arrow.table.layout import OWN, REAL, Layout
 
 _TEXT: dict[str, Any] = {"string": str, "binary": (bytes, str), "decimal": (decimal.Decimal, int)}
 _TIMES = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64)
@@ -44,6 +44,15 @@ def fill_value(schema: ColumnSchema, backend: Backend, value: Any) -> Any:
     return cast.reshape(())
 
 
+def blank_value(schema: ColumnSchema, backend: Backend) -> Any:
+    """The `fill_value` that stands for nothing: zero, or empty text."""
+    dtype = schema.dtype
+    if dtype.kind == "null":
+        return pa.scalar(None)
+    width = dtype.arrow.byte_width if dtype.name.startswith("fixed") else 0
+    return fill_value(schema, backend, "\0" * width if dtype.kind in ("string", "binary") else 0)
+
+
 def value_mask(column: Column) -> Array | None:
     """True where a value is present, shaped like `column.values`; None if all are."""
     values = column.values
@@ -64,7 +73,7 @@ def filled(column: Column, value: Any) -> Column:
             values = values.fill_null(value) if values.null_count else values
         elif (depth, OWN) in layout.validity:
             values = ops.where(layout.validity[depth, OWN], values, value)
-        outer = {slot: mask for slot, mask in layout.validity.items() if slot[0] < innermost}
+        outer = {at: x for at, x in layout.validity.items() if at[0] < innermost or at[1] == REAL}
         return Layout(values, layout.offsets, outer)
 
     return column.apply(fill)
@@ -79,7 +88,10 @@ def null_error(name: str, count: int, row: int | None = None, note: str = "") ->
 def refuse_nulls(column: Column, note: str) -> None:
     """Raise `NullError`, with the first row, if any value is null."""
     mask = value_mask(column)
-    if mask is None or (present := column.framework.to_numpy(mask)).all():
+    name, ops = column.schema.name, column.framework.primitives([mask] * (mask is not None))
+    if mask is None or (ops and ops.holds(mask, str(null_error(name, 1, note=note)))):
+        return
+    if (present := column.framework.to_numpy(mask)).all():
         return
     row = column.on_host(detach=True).row_of(int(present.argmin()))
     raise null_error(column.schema.name, int((~present).sum()), row, note)

@@ -9,15 +9,21 @@ import numpy as np
 
 from merlin_arrow.backends import Array, Backend, Primitives
 from merlin_arrow.backends.casting import holds_all
+from merlin_arrow.backends.numpy import HOST
 from merlin_arrow.errors import ConversionError, SchemaError
 from merlin_arrow.schema import ColumnSchema, DType, Schema
 from merlin_arrow.schema.schema import Names
 from merlin_arrow.table.column import Column
-from merlin_arrow.table.layout import Layout, fixed, items, ragged
-from merlin_arrow.table.nulls import fill_value, filled, refuse_nulls, value_mask
+from merlin_arrow.table.layout import Layout, fixed, items, ragged, real_values
+from merlin_arrow.table.nulls import blank_value, fill_value, filled, refuse_nulls
+from merlin_arrow.table.transfer import refused_copy
 
 _INTEGERS = ["bool", "uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64"]
 _FLOATS = ["float16", "float32", "float64"]
+
+
+def offsets_key(name: str, level: int) -> str:
+    return f"{name}__offsets_{level}" if level else f"{name}__offsets"
 
 
 class Output(NamedTuple):
@@ -28,12 +34,16 @@ class Output(NamedTuple):
     """The input column, or stack, that it comes from."""
     values_key: str
     offsets_keys: tuple[str, ...] = ()
+    is_stack: bool = False
 
     @classmethod
     def of(cls, schema: ColumnSchema) -> Output:
         name, rank = schema.name, schema.shape.ragged_rank
-        keys = tuple(f"{name}__offsets" + (f"_{i}" if i else "") for i in range(rank))
-        return cls(schema, name, f"{name}__values" if rank else name, keys)
+        if not rank:
+            return cls(schema, name, name)
+        return cls(
+            schema, name, f"{name}__values", tuple(offsets_key(name, i) for i in range(rank))
+        )
 
     @property
     def trailing(self) -> tuple[int, ...]:
@@ -65,8 +75,7 @@ class TensorPlan:
         self._fills: dict[str, Any] = {}
         self.refused: dict[str, str] = {}
         """The columns whose null values raise, each with a note on why a fill does not apply."""
-        given = fill.items() if isinstance(fill, Mapping) else ()
-        named = {name: value for key, value in given for name in schema.expand(key)}
+        named = schema.by_column(fill) if isinstance(fill, Mapping) else {}
         for column in schema:
             value = named.get(column.name, None if isinstance(fill, Mapping) else fill)
             self._plan_nulls(column, target(column.name), value, column.name in named)
@@ -77,7 +86,7 @@ class TensorPlan:
         for name, key in (stack or {}).items():
             members = self._stacks[name] = [m for m in schema.lookup(key) if m not in labels]
             output = _stacked(name, [schema[member] for member in members], target)
-            stacks.setdefault(members[0], []).append(Output.of(output))
+            stacks.setdefault(members[0], []).append(Output.of(output)._replace(is_stack=True))
         stacked = {member for members in self._stacks.values() for member in members}
         for column in schema:
             name = column.name
@@ -102,8 +111,7 @@ class TensorPlan:
         if dtype.is_opaque and not (is_text and target.has_strings):
             return
         if name in self._masked:
-            width = dtype.arrow.byte_width if dtype.name.startswith("fixed") else 0
-            self._fills[name] = fill_value(column, holder, "\0" * width if is_text else 0)
+            self._fills[name] = blank_value(column, holder)
         elif dtype.is_float and (not note or isinstance(value, str | bytes)):
             self._fills[name] = fill_value(column, holder, np.nan)
         else:
@@ -125,30 +133,62 @@ class TensorPlan:
 
     def _solid(self, column: Column) -> Column:
         name = column.schema.name
-        if not column.layout.validity and not column.layout.is_opaque:
+        if not _needs_work(column):
             return column
         if name in self.refused:
             refuse_nulls(column, self.refused[name])
         return filled(column, self._fills[name]) if name in self._fills else column
 
 
-def tensor_dict(columns: Mapping[str, Column], schema: Schema, **options: Any) -> dict[str, Array]:
-    """The arrays of `columns`, each in its own framework."""
+def _needs_work(column: Column) -> bool:
+    return bool(column.layout.validity) or column.layout.is_opaque
+
+
+def tensor_dict(
+    columns: Mapping[str, Column],
+    schema: Schema,
+    fill: Any = None,
+    mask: Names = (),
+    stack: Mapping[str, Names] | None = None,
+    shared: bool = False,
+) -> tuple[dict[str, Array], list[Output]]:
+    """The arrays of `columns`, each in its own framework. `shared` refuses to copy values."""
 
     def framework(name: str) -> Backend:
         return columns[name].framework
 
-    plan = TensorPlan(schema, framework, framework, **options)
-    arrays = {}
-    for output, column in zip(plan.outputs, plan.apply(columns), strict=True):
-        values, offsets = column.layout[:2]
+    solid = list(columns.values())
+    if fill is None and not mask and not stack and not any(map(_needs_work, solid)):
+        outputs = list(map(Output.of, schema))
+    else:
+        plan = TensorPlan(schema, framework, framework, fill=fill, mask=mask, stack=stack)
+        outputs, solid = plan.outputs, plan.apply(columns)
+    arrays, count = {}, 0
+    for output, column in zip(outputs, solid, strict=True):
+        values, offsets, _ = column.layout
         if column.layout.is_opaque:
             rank = output.schema.shape.ragged_rank
-            count = offsets[rank].shape[0] - 1 if output.trailing else len(values)
-            values = column.framework.from_opaque(values, (count, *output.trailing), output.source)
+            rows = offsets[rank].shape[0] - 1 if output.trailing else len(values)
+            values = column.framework.from_opaque(values, (rows, *output.trailing), output.source)
+        if shared and output.schema.name == output.source:
+            _check_shared(output, values, columns)
         arrays[output.values_key] = values
-        arrays.update(zip(output.offsets_keys, offsets, strict=False))
-    return arrays
+        count += 1 + len(output.offsets_keys)
+        for level, key in enumerate(output.offsets_keys):
+            arrays[key] = offsets[level]
+    if len(arrays) != count:
+        _check_keys(outputs)
+    return arrays, outputs
+
+
+def _check_shared(output: Output, values: Array, columns: Mapping[str, Column]) -> None:
+    if output.is_stack:
+        raise refused_copy(output.source, "it is stacked from several columns")
+    given = columns[output.source]
+    if values is not given.values and len(given):
+        is_opaque = given.layout.is_opaque
+        reason = f"Arrow holds its {given.schema.dtype} values" if is_opaque else "it has nulls"
+        raise refused_copy(output.source, reason)
 
 
 def _check_keys(outputs: list[Output]) -> None:
@@ -163,10 +203,15 @@ def _check_keys(outputs: list[Output]) -> None:
 
 
 def _mask_column(column: Column) -> Column:
-    layout, shape, present = column.layout, column.schema.shape, value_mask(column)
-    if present is None:
-        size = len(layout.values) if layout.is_opaque else tuple(layout.values.shape)
-        present = column.framework.adopt(np.ones(size, np.bool_))
+    shape = column.schema.shape
+
+    def flag(ops: Primitives, layout: Layout) -> Layout:
+        real, like = real_values(ops, layout, len(shape) - 1), next(layout.arrays(), None)
+        if real is None and layout.is_opaque:
+            real = ops.trues((len(layout.values),), like)
+        elif real is None:
+            real = ops.trues((ops.length(layout.values), *layout.values.shape[1:]), like)
+        return refold(ops, Layout(real, layout.offsets))
 
     def refold(ops: Primitives, flags: Layout, depth: int = 1) -> Layout:
         # Strings keep offsets for their fixed dimensions; their mask has them as axes.
@@ -177,7 +222,10 @@ def _mask_column(column: Column) -> Column:
             return ragged(child, flags.offsets[0], {})
         return fixed(ops, child, flags.rows(ops), shape.dims[depth].min, {})
 
-    return Column(column.schema, Layout(present, layout.offsets), column.framework).apply(refold)
+    if next(column.layout.arrays(), None) is None:  # strings alone, which no framework holds
+        flags = column.framework.adopt(flag(HOST, column.layout).values)
+        return Column(column.schema, Layout(flags), column.framework)
+    return column.apply(flag)
 
 
 def _stacked(
@@ -185,7 +233,6 @@ def _stacked(
 ) -> ColumnSchema:
     if not members:
         raise SchemaError(f"The stack {name!r} has no columns, once labels are left out")
-    backend = target(members[0].name)
     for member in members:
         if member.is_list or member.dtype.is_opaque:
             raise SchemaError(
@@ -193,11 +240,18 @@ def _stacked(
                 f"{member.dtype} with the shape {member.shape.as_tuple}",
                 "Leave it out of the stack.",
             )
-        if target(member.name) is not backend:
-            raise ConversionError(
-                f"The columns of the stack {name!r} are in different frameworks",
-                "Convert the table with .to() first.",
-            )
+    dtype = common_dtype(f"the stack {name!r}", members, target)
+    return ColumnSchema(name, dtype=dtype, dims=(None, len(members)))
+
+
+def common_dtype(what: str, members: list[ColumnSchema], target: Callable[[str], Backend]) -> DType:
+    """The smallest dtype that holds every possible value of `members`."""
+    backend = target(members[0].name)
+    if any(target(member.name) is not backend for member in members):
+        raise ConversionError(
+            f"The columns of {what} are in different frameworks",
+            "Convert the table with .to() first.",
+        )
     dtypes = {member.dtype.storage: member.name for member in members}
     integers = [dtype for dtype in dtypes if dtype.kind in "biu"]
     candidates = _INTEGERS if len(integers) == len(dtypes) else _FLOATS
@@ -205,11 +259,11 @@ def _stacked(
         # Integers are range-checked when a framework narrows them, but floats are rounded.
         stored = backend.narrowed(wide) if candidates is _FLOATS else wide
         if all(holds_all(stored if d in integers else wide, d) for d in dtypes):
-            return ColumnSchema(name, dtype=DType(wide), dims=(None, len(members)))
+            return DType(wide)
     listed = ", ".join(f"{column!r} is {dtype}" for dtype, column in dtypes.items())
     raise ConversionError(
-        f"No {backend.name} dtype holds every column of the stack {name!r} exactly: {listed}",
-        "Stack integers and floats apart, or cast them to one dtype.",
+        f"No {backend.name} dtype holds every column of {what} exactly: {listed}",
+        "Keep integers and floats apart, or cast them to one dtype.",
     )
 
 

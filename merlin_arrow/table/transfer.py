@@ -2,18 +2,41 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from merlin_arrow.backends import NUMPY, Backend, HostArray
+from merlin_arrow.backends import NUMPY, Backend, HostArray, get_backend
 from merlin_arrow.backends.casting import checked_cast
 from merlin_arrow.backends.numpy import HOST
 from merlin_arrow.errors import ConversionError, CopyError
 from merlin_arrow.schema import ColumnSchema, DType
 from merlin_arrow.table.layout import OWN, Layout
 
+FRAMES = ("arrow", "pyarrow", "pandas", "polars")
+_DEVICE = re.compile(r"(cpu|cuda|mps|xpu|meta)(:\d+)?")
 _INT64 = np.dtype(np.int64)
+
+
+def destination(backend: Any, device: Any) -> tuple[Backend | None, Any]:
+    """The arguments of `to`, whose first may be a device. No backend means each column's own."""
+    if isinstance(backend, str) and not _DEVICE.fullmatch(backend):
+        if backend in FRAMES:
+            raise ValueError(
+                f"Use to_{backend.removeprefix('py')}(): a table is not held by {backend}."
+            )
+        return get_backend(backend), device
+    if backend is None:
+        return None, device
+    if device is not None:
+        raise TypeError(f"Two devices were given: {backend!r} and {device!r}")
+    if isinstance(backend, str):
+        return None, backend
+    if f"{type(backend).__module__}.{type(backend).__name__}" != "torch.device":
+        raise TypeError(f"Give the name of a backend, or a device, not {backend!r}")
+    return get_backend("torch"), backend
 
 
 def to_host(layout: Layout, backend: Backend) -> Layout:
@@ -32,6 +55,8 @@ def from_host(layout: Layout, backend: Backend, name: str, copy: bool | None = N
             values = backend.adopt(values, copy)
         except CopyError as error:
             raise refused_copy(name, error.args[0]) from None
+    if not layout.offsets and not layout.validity:
+        return Layout(values)
     copy = copy or None  # copy=False speaks of the values alone
     return Layout(
         values,
@@ -77,10 +102,11 @@ def narrow_offsets(offsets: HostArray, backend: Backend, name: str) -> HostArray
 
 def narrowed_schema(schema: ColumnSchema, backend: Backend) -> ColumnSchema:
     """`schema` with the dtype that its values have in `backend`. Times keep their unit."""
-    if schema.dtype.is_opaque or schema.dtype.kind == "temporal":
+    dtype = schema.dtype
+    if dtype.is_opaque or dtype.kind == "temporal":
         return schema
-    stored = backend.narrowed(schema.dtype.storage)
-    return schema if stored == schema.dtype.storage else schema.with_dtype(stored)
+    stored = backend.narrowed(dtype.storage)
+    return schema if stored is dtype.storage else schema.with_dtype(stored)
 
 
 def cast_values(layout: Layout, dtype: np.dtype[np.generic], name: str, remedy: str) -> Layout:

@@ -1,0 +1,60 @@
+"""polars, through Arrow, less the types that it would get wrong."""
+
+from __future__ import annotations
+
+import sys
+from types import SimpleNamespace
+from typing import Any
+
+import pyarrow as pa
+
+from merlin_arrow.backends.base import import_framework
+from merlin_arrow.errors import ConversionError
+from merlin_arrow.schema import ColumnSchema
+from merlin_arrow.table.column import Column
+from merlin_arrow.table.table import Table
+
+
+def unwrap(data: Any) -> Any:
+    pl = sys.modules["polars"]
+    if isinstance(data, pl.LazyFrame):
+        data = data.collect()
+    if isinstance(data, pl.DataFrame):
+        return {series.name: series for series in data}
+    if not isinstance(data, pl.Series):
+        return data
+    if data.dtype == pl.Object:  # which polars exports as the objects' addresses
+        return data.to_list()
+    return SimpleNamespace(__arrow_c_stream__=data.__arrow_c_stream__)
+
+
+def to_frame(table: Table, copy: bool | None, detach: bool) -> Any:
+    pl = import_framework("polars")
+    arrow = Table([_held(leaf) for leaf in table.columns]).to_arrow(copy=copy, detach=detach)
+    columns = []
+    for name, array in zip(arrow.column_names, arrow.columns, strict=True):
+        try:
+            columns.append(pl.Series(name, array))
+        except pl.exceptions.PolarsError as error:
+            reason = str(error).partition("\n")[0].rstrip(".")
+            raise ConversionError(f"polars cannot hold {name!r}: {reason}") from error
+    return pl.DataFrame({series.name: series for series in columns})
+
+
+def to_series(column: Column, copy: bool | None, detach: bool) -> Any:
+    leaves = column.leaves()
+    alone = [leaf.described(leaf.schema.evolve(parents=())) for leaf in leaves if leaf is column]
+    return to_frame(Table(alone or leaves), copy, detach).to_series()
+
+
+def _held(column: Column) -> Column:
+    """`column` as plain lists of a type that polars has, by a cast that is checked."""
+    schema, kind = column.schema, column.schema.dtype.arrow
+    column = column.described(schema.evolve(origin=None))
+    if schema.dtype.name.startswith(("timestamp[s", "duration[s")):  # polars would wrap these
+        kind = pa.timestamp("ms", kind.tz) if pa.types.is_timestamp(kind) else pa.duration("ms")
+    elif pa.types.is_decimal256(kind):  # and panic on these
+        kind = pa.decimal128(min(kind.precision, 38), kind.scale)
+    else:
+        return column
+    return column.conformed(ColumnSchema(schema.name, dtype=kind))

@@ -1,0 +1,51 @@
+"""What `filter` takes, as the indices of the rows to keep."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from merlin_arrow.errors import SchemaError
+from merlin_arrow.table.construct import column
+from merlin_arrow.table.layout import OWN
+from merlin_arrow.table.selection import Indices
+from merlin_arrow.table.table import Table
+
+
+def kept_rows(table: Table, condition: Any) -> Indices:
+    if isinstance(condition, str):
+        condition = table[condition]
+    elif (compute := sys.modules.get("pyarrow.compute")) and isinstance(
+        condition, compute.Expression
+    ):
+        condition = _evaluated(table, condition)
+    elif callable(condition):
+        condition = condition(table)
+    flags = column(condition, name="condition")
+    if flags.schema.dtype.kind == "null" and not flags.schema.is_list:
+        flags = column(np.zeros(len(flags), np.bool_))
+    if flags.schema.dtype.kind != "bool" or flags.schema.is_list:
+        raise TypeError(
+            "A condition must be one boolean for each row, "
+            f"not {flags.schema.dtype} {flags.schema.shape.as_tuple}"
+        )
+    present = flags.layout.validity.get((0, OWN))
+    keep = flags.values if present is None else flags.values & present
+    return Indices.where(keep, flags.framework, table.rows)
+
+
+def _evaluated(table: Table, expression: Any) -> pa.ChunkedArray:
+    from pyarrow import acero
+
+    source = acero.Declaration(
+        "table_source", acero.TableSourceNodeOptions(table.to_arrow(detach=True))
+    )
+    project = acero.Declaration("project", acero.ProjectNodeOptions([expression]), [source])
+    try:
+        return project.to_table(use_threads=False).column(0)
+    except pa.ArrowException as error:
+        reason = str(error).partition("\n")[0]
+        raise SchemaError(f"The condition {expression} does not fit the table: {reason}") from error

@@ -1,0 +1,119 @@
+"""Any data to any framework in one call."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from merlin_arrow.backends import NUMPY, Array, Backend, HostArray, backend_of, get_backend
+from merlin_arrow.errors import ConversionError, Error
+from merlin_arrow.schema import Schema
+from merlin_arrow.table.column import Column
+from merlin_arrow.table.construct import read_any, table
+from merlin_arrow.table.groups import pairing
+from merlin_arrow.table.offsets import checked_offsets
+from merlin_arrow.table.packing import Ragged
+from merlin_arrow.table.table import Table
+from merlin_arrow.table.transfer import FRAMES
+
+_NUMBERS = frozenset(map(np.dtype, "?bhiqBHIQefd"))
+
+
+def convert(
+    data: Any,
+    to: str,
+    *,
+    schema: Any = None,
+    device: Any = None,
+    copy: bool | None = None,
+    detach: bool = False,
+    nested: bool = False,
+    **options: Any,
+) -> Any:
+    """`data` in the framework `to`, sharing memory where that is safe.
+
+    An array gives an array, and a table-like gives a tensor dict. With "arrow", "pandas" or
+    "polars" they give a series and a frame. Ragged rows give `(values, offsets)`, or a ragged
+    tensor if that is what was given and `to` has one, or with `ragged="native"`.
+
+    The options are those of `table`, `Table.to` and `Table.to_dict`.
+
+    >>> convert({"id": [1, 2], "history": [[7, 8], [9]]}, "numpy")
+    {'id': array([1, 2]), 'history__values': array([7, 8, 9]), 'history__offsets': array([0, 2, 3])}
+    """
+    if to in FRAMES:
+        if options or device is not None:
+            raise TypeError(f"{sorted(options) or ['device']} cannot be used with {to!r}")
+        found = _read(data, schema, nested)
+        return getattr(found, f"to_{to.removeprefix('py')}")(copy=copy, detach=detach)
+    target = get_backend(to)
+    if not (options or nested or copy or detach) and schema is None and device is None:
+        try:
+            if (result := _handed_over(data, target, copy)) is not None:
+                return result
+        except Error:
+            pass  # raised again below, with the column's name
+    found = _read(data, schema, nested).to(to, device, copy, detach)
+    if isinstance(found, Table):
+        return found.tensors(nested=nested, shared=copy is False, **options)
+    is_native = target.has_ragged and not isinstance(data, list | tuple) and backend_of(data)
+    options.setdefault("ragged", "native" if is_native else "offsets")
+    return _one_array(found, copy is False, **options)
+
+
+def _read(data: Any, schema: Any, nested: bool) -> Table | Column:
+    found = read_any(data, nested)
+    if schema is None:
+        return found
+    if isinstance(found, Table):
+        return table(found, schema)
+    return found.conformed(schema.first if isinstance(schema, Schema) else schema)
+
+
+def _one_array(column: Column, shared: bool, ragged: Ragged, fill: Any = None) -> Any:
+    if column.schema.dtype.kind == "struct":
+        raise ConversionError("Lists of records are not one array", "Give them in a dict.")
+    arrays = Table([column]).tensors(fill=fill, ragged=ragged, shared=shared)
+    result, *levels = arrays.values()
+    for offsets in reversed(levels):
+        result = result, offsets
+    return result
+
+
+def _handed_over(data: Any, target: Backend, copy: bool | None) -> Any:
+    """The result where `data` is plain arrays that need no change, else None.
+
+    Building no columns and no schema makes this common case several times as fast.
+    """
+    adopt = target.adopt
+    if type(data) is not dict:
+        host = _plain(data, target)
+        return None if host is None else adopt(host, copy)
+    result, lengths = {}, set()
+    for name, key, levels in pairing(tuple(data)):
+        host = _plain(data[key], target)
+        if host is None or type(name) is not str or (levels and (name in data)):
+            return None
+        result[key], rows = adopt(host, copy), len(host)
+        checked = {}
+        for level in reversed(levels):
+            if (offsets := _plain(data[level], NUMPY)) is None:
+                return None
+            checked[level], rows = checked_offsets(offsets, rows, name, target), len(offsets) - 1
+        for level in levels:
+            result[level] = adopt(checked[level])
+        lengths.add(rows)
+    return result if len(lengths) == 1 else None
+
+
+def _plain(array: Array, target: Backend) -> HostArray | None:
+    """The numpy view of a dense array of numbers that `target` can hold as they are."""
+    if type(array) is not np.ndarray:
+        source = None if isinstance(array, list | tuple | np.ndarray) else backend_of(array)
+        if source is None or source is target or not source.is_plain(array):
+            return None
+        array = source.to_numpy(array)
+    host: HostArray = array
+    dtype = host.dtype
+    return host if dtype in _NUMBERS and host.ndim and target.narrowed(dtype) is dtype else None

@@ -1,0 +1,66 @@
+"""The structure of a dict of columns: which keys pair up, and which values are groups."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import lru_cache
+from itertools import count, takewhile
+from typing import Any
+
+from merlin_arrow.backends import backend_of
+from merlin_arrow.table.rows import Lists, Records
+from merlin_arrow.table.tensors import offsets_key
+
+
+@lru_cache(maxsize=256)
+def pairing(keys: tuple[Any, ...]) -> list[tuple[Any, Any, tuple[str, ...]]]:
+    """For each column of a tensor dict: its name, its values' key and its offsets' keys."""
+    known, levels = set(keys), {}
+    for key in keys:
+        if isinstance(key, str) and key.endswith("__values"):
+            name = key.removesuffix("__values")
+            found = tuple(takewhile(known.__contains__, (offsets_key(name, i) for i in count())))
+            if found:
+                levels[key] = name, key, found
+                # A mask is shaped like the values, so it lies under the same offsets.
+                levels[f"{name}__mask"] = f"{name}__mask", f"{name}__mask", found
+    used = {key for _, _, found in levels.values() for key in found}
+    return [levels.get(key, (key, key, ())) for key in keys if key not in used]
+
+
+def paired(data: Mapping[Any, Any]) -> list[tuple[Any, Any]]:
+    """The columns of `data` by name, with `name__values` and `name__offsets` as one."""
+    columns = []
+    for name, key, offsets in pairing(tuple(data)):
+        value = data[key]
+        for level in reversed(offsets):
+            value = Lists(value, data[level])
+        columns.append((name, value))
+    return columns
+
+
+def grouped(data: Any) -> Any:
+    """`data` with each list or tuple of arrays, at any depth, marked as a group."""
+    if isinstance(data, Mapping):
+        return {key: grouped(value) for key, value in data.items()}
+    if not isinstance(data, list | tuple) or not _holds_columns(data):
+        return data
+    if hasattr(data, "_asdict"):
+        return grouped(data._asdict())
+    kind = "list" if isinstance(data, list) else "tuple"
+    return Records({str(i): grouped(item) for i, item in enumerate(data)}, kind)
+
+
+def is_arrow_producer(data: Any) -> bool:
+    return hasattr(data, "__arrow_c_stream__") or hasattr(data, "__arrow_c_array__")
+
+
+def _holds_columns(data: Any) -> bool:
+    if isinstance(data, Mapping | list | tuple):
+        members = data.values() if isinstance(data, Mapping) else data
+        return bool(data) and all(map(_holds_columns, members))
+    if data is None or isinstance(data, int | float | str | bytes):
+        return False
+    if is_arrow_producer(data):
+        return True
+    return backend_of(data) is not None and len(data.shape) > 0

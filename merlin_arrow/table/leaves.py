@@ -1,0 +1,235 @@
+"""Any value that can be a column, as checked leaf columns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Set
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from merlin_arrow.backends import NUMPY, Array, Backend, HostArray, backend_of
+from merlin_arrow.backends.numpy import HOST
+from merlin_arrow.errors import ConversionError, Error, SchemaError
+from merlin_arrow.schema import ColumnSchema, Parent
+from merlin_arrow.schema.metadata import described_columns
+from merlin_arrow.table.arrow_import import import_array
+from merlin_arrow.table.column import Column
+from merlin_arrow.table.groups import is_arrow_producer, paired
+from merlin_arrow.table.layout import OWN, Layout, concat_rows, fixed, ragged
+from merlin_arrow.table.offsets import adopted_offsets
+from merlin_arrow.table.rows import Lists, Records, simplified
+from merlin_arrow.table.table import Table
+
+UNWRAPPERS: dict[str, Callable[[Any], Any]] = {}
+"""By top-level module: turns that library's frames into dicts, and its series into arrays."""
+
+_COARSE_TIMES = {"Y": "D", "M": "D", "W": "D", "h": "s", "m": "s"}
+
+
+def unwrapped(data: Any) -> Any:
+    """`data`, or the dict or array that it stands for."""
+    for kind in type(data).__mro__:
+        if unwrap := UNWRAPPERS.get(kind.__module__.partition(".")[0]):
+            return unwrap(data)
+    if isinstance(data, np.ndarray) and data.dtype.names:
+        return {name: data[name] for name in data.dtype.names}
+    return data
+
+
+def leaves(name: str, data: Any) -> list[Column]:
+    """The column `name`, or the columns `name.field` if `data` holds records."""
+    if type(data) is np.ndarray and data.dtype.kind in "biuf" and data.dtype.isnative:
+        return [_dense(name, data, NUMPY)]
+    if isinstance(data, Column):
+        return [_renamed(leaf, data.schema.name, name) for leaf in data.leaves()]
+    if isinstance(data, Lists):
+        return [_in_lists(leaf, data) for leaf in leaves(name, data.items)]
+    if isinstance(data, Records):
+        return _from_records(name, data)
+    if isinstance(data, tuple):
+        if len(data) != 2:
+            raise ConversionError(
+                f"{name!r} is a tuple of {len(data)}",
+                "Give (values, offsets) or a list of rows, or pass nested=True for a group.",
+            )
+        return leaves(name, Lists(data[0], _as_offsets(data[1])))
+    if isinstance(data, list):
+        return leaves(name, simplified(name, data))
+    if isinstance(data, Mapping):
+        return _from_records(name, Records(data))
+    if isinstance(data, Table):
+        return [_as_field(leaf, name) for leaf in data.columns]
+    if isinstance(data, pa.Array | pa.ChunkedArray):
+        return from_arrow(pa.field(name, data.type), data)
+    if isinstance(data, str | bytes | Set | np.generic | int | float | None):
+        raise ConversionError(f"{name!r} is {data!r:.40}, not rows", "Give a list or an array.")
+    try:
+        plain = unwrapped(data)
+        backend = backend_of(data) if plain is data else None
+        parts = backend and backend.split_ragged(data)
+    except Error as error:
+        error.place = error.place or f"column {name!r}"
+        raise
+    if parts:
+        plain, levels = parts
+        for level in reversed(levels):
+            plain = Lists(plain, level)
+    if plain is not data:
+        return leaves(name, plain)
+    return _from_array(name, data, backend) if backend else _from_protocol(name, data)
+
+
+def _as_offsets(given: Any) -> Any:
+    return np.asarray(given) if isinstance(given, int) else given  # an int would be a fixed size
+
+
+def from_arrow(field: pa.Field, data: pa.Array | pa.ChunkedArray) -> list[Column]:
+    """The leaves of an Arrow column. Several chunks are joined, which copies them."""
+    chunks = [data] if isinstance(data, pa.Array) else [c for c in data.chunks if len(c)]
+    schemas = described_columns(field)
+    imported = [import_array(chunk, field.name) for chunk in chunks or [pa.nulls(0, field.type)]]
+    columns = []
+    for (found, stored), *parts in zip(schemas, *imported, strict=True):
+        copied = parts[0].copied if len(parts) == 1 else "it is in several chunks"
+        layout = concat_rows(HOST, *(part.layout for part in parts))
+        column = Column(found, layout, copied=None if found.dtype.is_opaque else copied)
+        columns.append(column if stored is found else _as_stored(column, stored))
+    return columns
+
+
+def _as_stored(column: Column, stored: ColumnSchema) -> Column:
+    if stored.dtype != column.schema.dtype and (column.values.view(np.uint32) & 0xFFFF).any():
+        stored = stored.with_dtype(column.schema.dtype)  # edited in Arrow, and no longer bfloat16
+    checked = column.conformed(stored)
+    return Column(stored, checked.layout, copied=checked.copied)
+
+
+def produced(name: str, data: Any) -> tuple[pa.Field, pa.Array | pa.ChunkedArray]:
+    """What an Arrow producer holds. Its buffers are read-only, as other libraries' must be."""
+    try:
+        # Asked first, because reading uses a stream up.
+        metadata = pa.field(data).metadata if hasattr(data, "__arrow_c_schema__") else None
+        array = pa.chunked_array(data) if hasattr(data, "__arrow_c_stream__") else pa.array(data)
+    except pa.ArrowException as error:
+        raise ConversionError(f"{name!r} cannot be read through Arrow: {error}") from error
+    return pa.field(name, array.type, metadata=metadata), array
+
+
+def _from_protocol(name: str, data: Any) -> list[Column]:
+    if is_arrow_producer(data):
+        return from_arrow(*produced(name, data))
+    if hasattr(data, "__dlpack__"):
+        try:
+            return leaves(name, np.from_dlpack(data))
+        except (BufferError, RuntimeError) as error:
+            raise ConversionError(f"{name!r} cannot be read through DLPack: {error}") from error
+    if any(hasattr(data, x) for x in ("__array__", "__array_interface__", "itemsize")):
+        return leaves(name, np.asanyarray(data))
+    if isinstance(data, Iterable) and not hasattr(data, "toarray"):
+        return leaves(name, list(data))
+    raise ConversionError(
+        f"{name!r} is a {type(data).__name__}, not rows", "Give a list or a dense array."
+    )
+
+
+def _from_records(name: str, records: Records) -> list[Column]:
+    if not records.fields:
+        raise ConversionError(f"{name!r} is a group with no fields", "Leave it out.")
+    columns = []
+    for key, value in paired(records.fields):
+        if key == "":  # a ragged member of a list, as `to_dict` gives it
+            columns += leaves(name, value)
+            continue
+        for leaf in leaves(f"{name}.{key}", value):
+            layout, inside = leaf.layout, leaf.schema.parents
+            if records.present is not None:
+                absent = {(0, len(inside)): leaf.framework.adopt(records.present)}
+                layout = layout._replace(validity=layout.validity | absent)
+            parents = (Parent(str(key), 0, records.kind), *inside)
+            schema = leaf.schema.evolve(parents=parents, origin=None)
+            columns.append(Column(schema, layout, leaf.framework, leaf.copied))
+    return columns
+
+
+def _as_field(leaf: Column, name: str) -> Column:
+    old = leaf.schema
+    parents = (Parent(old.root, 0, old.root_kind), *old.parents)
+    return leaf.described(
+        old.evolve(name=f"{name}.{old.name}", parents=parents, root_kind="struct", origin=None)
+    )
+
+
+def _renamed(leaf: Column, old: str, new: str) -> Column:
+    name = new + leaf.schema.name[len(old) :]
+    parents = () if name == new else leaf.schema.parents
+    return leaf.described(leaf.schema.evolve(name=name, parents=parents, root_kind="struct"))
+
+
+def _from_array(name: str, array: Array, backend: Backend) -> list[Column]:
+    if backend is NUMPY and array.ndim:
+        if not array.dtype.isnative:
+            [swapped] = _from_array(name, array.astype(array.dtype.newbyteorder("=")), backend)
+            return [Column(swapped.schema, swapped.layout, copied="its byte order is not native")]
+        if array.dtype.kind in "SUTOMm" or np.ma.isMaskedArray(array):
+            return leaves(name, _through_arrow(name, array))
+        array = np.asarray(array)
+    column = _dense(name, array, backend)
+    if column.schema.dtype.is_opaque:
+        strings = leaves(name, backend.to_numpy(array))
+        return [leaf.to(backend.name) for leaf in strings]
+    return [column]
+
+
+def _dense(name: str, array: Array, backend: Backend) -> Column:
+    shape = array.shape
+    if not len(shape):
+        raise ConversionError(f"{name!r} is a scalar", "A column needs an axis of rows.")
+    try:
+        dtype = backend.dtype_of(array)
+    except SchemaError as error:
+        error.place = f"column {name!r}"
+        raise
+    return Column(_dense_schema(name, dtype.name, tuple(shape[1:])), Layout(array), backend)
+
+
+@lru_cache(maxsize=4096)
+def _dense_schema(name: str, dtype: str, trailing: tuple[int, ...]) -> ColumnSchema:
+    if None in trailing:
+        raise SchemaError(
+            f"{name!r} has the shape {(None, *trailing)}", "Only its rows may be unknown."
+        )
+    return ColumnSchema(name, dtype=dtype, dims=(None, *trailing))
+
+
+def _through_arrow(name: str, host: HostArray) -> Any:
+    flat: Any = host.ravel()
+    if host.dtype.kind in "Mm" and (unit := _COARSE_TIMES.get(np.datetime_data(host.dtype)[0])):
+        flat = flat.astype(f"{host.dtype.kind}8[{unit}]")
+    if host.dtype.kind in "SUTO":
+        # As objects, because Arrow would end fixed-width text at its first zero.
+        empty = {"S": pa.binary(), "U": pa.string(), "T": pa.string()}.get(host.dtype.kind)
+        flat = flat.tolist() if flat.size else pa.array([], empty)
+    else:
+        try:
+            flat = pa.array(flat)
+        except pa.ArrowException as error:
+            raise ConversionError(f"{name!r} cannot be read as a column: {error}") from error
+    for axis in range(host.ndim - 1, 0, -1):
+        flat = Lists(flat, host.shape[axis])
+    return flat
+
+
+def _in_lists(child: Column, lists: Lists) -> Column:
+    name, backend, level = child.schema.name, child.framework, lists.level
+    masks = {} if lists.present is None else {(0, OWN): backend.adopt(lists.present)}
+    size = level if isinstance(level, int) else None
+    if size == 0:
+        raise ConversionError(f"{name!r} has an axis of length 0", "Give it as Arrow data.")
+    if size:
+        layout = child.apply(lambda ops, x: fixed(ops, x, x.rows(ops) // size, size, masks)).layout
+    else:
+        layout = ragged(child.layout, adopted_offsets(level, child), masks)
+    schema = child.schema.in_lists(size)
+    return Column(schema, layout, backend, child.copied)

@@ -1,0 +1,195 @@
+"""Python lists of rows, reduced to arrays without running Python code for each row."""
+
+from __future__ import annotations
+
+import datetime
+import operator
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain, compress, repeat
+from types import NoneType
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from merlin_arrow.backends import NUMPY, Array, Backend, HostArray, backend_of
+from merlin_arrow.backends.casting import holds_all
+from merlin_arrow.backends.numpy import HOST
+from merlin_arrow.errors import ConversionError
+from merlin_arrow.schema.arrow import infer_columns
+from merlin_arrow.table.layout import Layout
+from merlin_arrow.table.transfer import cast_values
+
+_PLAIN = (int, float, str, bytes, list, tuple, dict, np.generic, datetime.date)
+
+
+class Lists(NamedTuple):
+    """Lists of `items`, which is anything that can be a column."""
+
+    items: Any
+    level: Any
+    """Their offsets, or the size that all have."""
+    present: HostArray | None = None
+
+
+class Records(NamedTuple):
+    fields: Mapping[Any, Any]
+    kind: str = "struct"
+    present: HostArray | None = None
+
+
+def simplified(name: str, rows: Sequence[Any]) -> Any:
+    """`rows` as an array, or as the lists or records of something simpler."""
+    kinds = set(map(type, rows))
+    nulls = kinds & _null_types()
+    kinds -= nulls
+    holders = {kind: _holder(kind, rows) for kind in kinds}
+    failure = None
+    if not any(holders.values()) and nulls <= {NoneType}:
+        try:
+            array = pa.array(rows)
+            # Arrow infers times from the first one, and then drops hours or nanoseconds.
+            if all(c.dtype.kind != "temporal" for c in infer_columns(pa.field(name, array.type))):
+                return array
+        except (pa.ArrowException, TypeError, OverflowError) as error:
+            failure = error
+
+    present, kept = None, rows
+    if nulls:
+        present = ~np.fromiter(map(nulls.__contains__, map(type, rows)), np.bool_, len(rows))
+        kept = list(compress(rows, present.tolist()))
+    if kinds and all(holders.values()) and len(set(holders.values())) == 1:
+        return _from_arrays(name, kept, present, next(filter(None, holders.values())))
+    if kinds and all(holders[kind] or issubclass(kind, list | tuple) for kind in kinds):
+        if any(holders.values()):
+            kept = list(map(_on_host, repeat(name), kept))
+        return _lists(list(chain.from_iterable(kept)), _lengths(kept), present)
+    if kinds and all(issubclass(kind, Mapping) for kind in kinds):
+        keys = dict.fromkeys(chain.from_iterable(kept))
+        fields = {k: _spread(map(operator.methodcaller("get", k), kept), present) for k in keys}
+        return Records(fields, present=present)
+    if any(holders.values()):
+        kept = list(map(_on_host, repeat(name), kept))
+    return _scalars(name, _spread(kept, present), kinds, isinstance(failure, OverflowError))
+
+
+def _null_types() -> set[type]:
+    pandas = sys.modules.get("pandas")
+    return {NoneType, type(pandas.NA), type(pandas.NaT)} if pandas else {NoneType}
+
+
+def _holder(kind: type, rows: Sequence[Any]) -> Backend | None:
+    if issubclass(kind, _PLAIN):
+        return None
+    return backend_of(rows[operator.indexOf(map(type, rows), kind)])
+
+
+def _spread(kept: Iterable[Any], present: HostArray | None) -> list[Any]:
+    """`kept`, with None put back where rows are absent."""
+    if present is None:
+        return list(kept)
+    rows = np.full(len(present), None)
+    rows[present] = np.fromiter(kept, object)
+    return list(rows)
+
+
+def _lengths(rows: Sequence[Any]) -> HostArray:
+    return np.fromiter(map(len, rows), np.int64, len(rows))
+
+
+def _lists(items: Any, lengths: HostArray, present: HostArray | None) -> Lists:
+    if present is not None:
+        given, lengths = lengths, np.zeros(len(present), np.int64)
+        lengths[present] = given
+    return Lists(items, HOST.offsets(lengths), present)
+
+
+def _on_host(name: str, row: Any) -> Any:
+    backend = None if isinstance(row, _PLAIN) else backend_of(row)
+    if backend is None:
+        return row
+    if backend.has_gradient(row):
+        raise ConversionError(
+            f"{name!r} mixes rows that have gradients with rows of another kind",
+            "Give tensors of one framework and one dtype.",
+        )
+    return (row if backend is NUMPY else backend.to_numpy(row))[()]
+
+
+def _scalars(name: str, rows: list[Any], kinds: set[type], overflowed: bool) -> pa.Array:
+    if datetime.date in kinds and any(issubclass(kind, datetime.datetime) for kind in kinds):
+        raise ConversionError(f"{name!r} mixes dates and datetimes", "Give one or the other.")
+    try:
+        array = pa.array(rows, pa.uint64() if overflowed and kinds == {int} else None)
+        kind = array.type
+        if pa.types.is_timestamp(kind) or pa.types.is_duration(kind):
+            is_moment = pa.types.is_timestamp(kind)
+            finest = "nanosecond" if is_moment else "nanoseconds"  # of pandas' times
+            if any(map(getattr, rows, repeat(finest), repeat(0))):
+                return pa.array(
+                    rows, pa.timestamp("ns", kind.tz) if is_moment else pa.duration("ns")
+                )
+    except (pa.ArrowException, TypeError, OverflowError) as error:
+        raise ConversionError(f"{name!r} cannot be read as a column: {error}") from error
+    return array
+
+
+def _from_arrays(
+    name: str, rows: Sequence[Array], present: HostArray | None, backend: Backend
+) -> Any:
+    shapes = list(map(operator.attrgetter("shape"), rows))
+    ranks = set(map(len, shapes))
+    if 0 in ranks:
+        if len(ranks) == 1 and present is None and (ops := backend.primitives(rows)):
+            return _joined(name, list(map(ops.reshape, rows, repeat((1,)))), backend)
+        return _spread(map(_on_host, repeat(name), rows), present)
+    lengths = np.fromiter(map(operator.itemgetter(0), shapes), np.int64, len(rows))
+    if lengths.any() and not lengths.all():
+        # An empty row, as people write it, has an arbitrary dtype and no trailing axes.
+        rows, shapes = (list(compress(x, lengths.tolist())) for x in (rows, shapes))
+    if (
+        ranks != {1}
+        and len(inner := set(map(tuple, map(operator.itemgetter(slice(1, None)), shapes)))) > 1
+    ):
+        raise ConversionError(
+            f"The rows of {name!r} differ beyond their first axis: {sorted(inner)[:3]}",
+            "Resize them, or give nested lists for a column that is ragged on every axis.",
+        )
+    return _lists(_joined(name, rows, backend), lengths, present)
+
+
+def _joined(name: str, rows: Sequence[Array], backend: Backend) -> Any:
+    dtypes = set(map(operator.attrgetter("dtype"), rows))
+    if backend is not NUMPY:
+        if len(dtypes) == 1 and (ops := backend.primitives(rows)):
+            return ops.concat(rows)
+        joined = _joined(name, list(map(_on_host, repeat(name), rows)), NUMPY)
+        return backend.adopt(joined) if len(dtypes) == 1 else joined
+    if np.ma.MaskedArray in set(map(type, rows)):
+        return np.ma.concatenate(rows)  # type: ignore[no-untyped-call]
+    if len(dtypes) > 1:
+        return _promoted(name, rows, dtypes)
+    if rows[0].dtype.kind in "biuf" and rows[0].size:
+        try:  # four times as fast as concatenate on short rows
+            flat = np.frombuffer(bytearray().join(rows), rows[0].dtype)
+            return flat.reshape(-1, *rows[0].shape[1:])
+        except TypeError:  # a row is not contiguous
+            pass
+    return np.concatenate(rows)
+
+
+def _promoted(name: str, rows: Sequence[HostArray], dtypes: set[np.dtype[Any]]) -> Any:
+    if any(dtype.kind not in "biuf" for dtype in dtypes):
+        return list(chain.from_iterable(rows))
+    wide = np.result_type(*dtypes)
+    for dtype in dtypes:
+        if not holds_all(wide, dtype):
+            alike = map(dtype.__eq__, map(operator.attrgetter("dtype"), rows))
+            values = Layout(np.concatenate(list(compress(rows, alike))))
+            try:
+                cast_values(values, wide, name, "Give its rows one dtype.")
+            except ConversionError as error:
+                error.row = error.place = None  # it counted only the rows of this dtype
+                raise
+    return np.concatenate(rows, dtype=wide)
