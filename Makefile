@@ -3,7 +3,7 @@ BIN := .venv/bin
 DATA ?= build/data
 BENCH ?=
 
-.PHONY: demo test test-slow lint format bench bench-frameworks bench-memory bench-peers clean
+.PHONY: demo test test-slow lint format support-table bench bench-convert bench-frameworks bench-memory bench-peers clean
 
 # $(call environment,FOLDER,PIP ARGUMENTS)
 define environment
@@ -48,8 +48,14 @@ format: .venv/ready
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
+support-table: .venv/ready
+	$(BIN)/python -m tests.conformance
+
 bench: .venv/ready
 	$(BIN)/python -m benchmarks.epoch $(DATA) $(BENCH)
+
+bench-convert: .venv/ready .venv-merlin/ready
+	$(BIN)/python -m benchmarks.convert .venv-merlin/bin/python $(BENCH)
 
 bench-frameworks: .venv/ready
 	$(BIN)/python -m benchmarks.epoch $(DATA) --frameworks numpy tensorflow jax --repeats 3 $(BENCH)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -26,7 +26,7 @@ Level = Array | int
 """A level of lists: its offsets, or the size that all its lists have."""
 
 
-_dtype = lru_cache(maxsize=256, typed=True)(DType)
+_DTYPES: dict[Any, DType] = {}
 
 
 class Backend(ABC):
@@ -90,7 +90,8 @@ class Backend(ABC):
         return array.shape[0]
 
     def dtype_of(self, array: Array) -> DType:
-        return _dtype(array.dtype)
+        native = array.dtype
+        return _DTYPES.get(native) or _DTYPES.setdefault(native, DType(native))
 
     def native_dtype(self, dtype: DType) -> Any:
         """The framework's dtype for arrays of `dtype`."""

@@ -16,6 +16,10 @@ from merlin_arrow.backends.primitives import Placement, Primitives
 _KERNEL_SIZE = 1 << 18
 
 
+def _worth_a_kernel(size: int) -> bool:
+    return size >= _KERNEL_SIZE or "merlin_arrow.backends.scatter" in sys.modules
+
+
 class HostPrimitives(Primitives):
     """Results are in aligned memory, so that any framework can take them without a copy."""
 
@@ -30,15 +34,15 @@ class HostPrimitives(Primitives):
 
     def stack(self, columns: Sequence[Array]) -> Array:
         shape = (len(columns[0]), len(columns))
-        if shape[0] * shape[1] < _KERNEL_SIZE:
+        if not _worth_a_kernel(shape[0] * shape[1]):
             return np.stack(columns, axis=1, out=empty(shape, columns[0].dtype))
         from merlin_arrow.backends.scatter import interleave
 
         return interleave(columns)
 
-    def padded(self, array: Array, runs: Placement, size: int, fill: HostArray) -> Array:
+    def padded(self, array: Array, runs: Placement, size: int, fill: Any) -> Array:
         out = empty((len(runs.starts), size, *array.shape[1:]), array.dtype)
-        if out.size >= _KERNEL_SIZE or "merlin_arrow.backends.scatter" in sys.modules:
+        if _worth_a_kernel(out.size):
             from merlin_arrow.backends.scatter import pad_into
 
             return pad_into(out, array, runs, fill)

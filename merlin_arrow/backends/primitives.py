@@ -40,6 +40,10 @@ class Primitives:
         """`host` beside `like`, on the same device."""
         return self.xp.asarray(host)
 
+    def full(self, shape: Sequence[Any], value: Any, like: Array) -> Array:
+        """A number that the dtype of `like` holds, repeated."""
+        return self.xp.asarray(np.full(shape, value, like.dtype))
+
     def arange(self, stop: Any, like: Array) -> Array:
         """0 to `stop`, in the dtype of `like`."""
         return self.xp.arange(stop, dtype=like.dtype)
@@ -65,12 +69,12 @@ class Primitives:
     def reshape(self, array: Array, shape: Sequence[Any]) -> Array:
         return self.xp.reshape(array, tuple(shape))
 
-    def where(self, keep: Array, array: Array, other: HostArray) -> Array:
-        """`array`, with the scalar `other` of the same dtype where `keep` is false."""
-        return self.xp.where(keep, array, self.constant(other, array))
+    def where(self, keep: Array, array: Array, other: Any) -> Array:
+        """`array`, with the number `other` where `keep` is false."""
+        return self.xp.where(keep, array, self.full((), other, array))
 
     def cast(self, array: Array, dtype: DType) -> Array:
-        return array.astype(dtype.storage)
+        return array.astype(dtype.storage, copy=False)
 
     def copy(self, array: Array) -> Array:
         return self.xp.copy(array)
@@ -82,7 +86,7 @@ class Primitives:
         return self.xp.minimum(array, most)
 
     def choose(self, keep: Array, array: Array, other: Any) -> Array:
-        """`array`, with the number `other` where `keep` is false. For indices."""
+        """`where` for indices, in which `other` may be traced."""
         return self.xp.where(keep, array, other)
 
     def nonzero(self, keep: Array) -> Array:
@@ -100,9 +104,9 @@ class Primitives:
         """
         return bool(condition.all())
 
-    def padded(self, array: Array, runs: Placement, size: int, fill: HostArray) -> Array:
+    def padded(self, array: Array, runs: Placement, size: int, fill: Any) -> Array:
         """[rows, size, ...] of `fill`, with a run of `array`'s entries laid into each row."""
-        blank = self.constant(np.full((1, *array.shape[1:]), fill), array)
+        blank = self.full((1, *array.shape[1:]), fill, array)
         taken = self.take(self.concat([array, blank]), self.sources(runs, size, self.length(array)))
         return self.reshape(taken, (self.length(runs.starts), size, *array.shape[1:]))
 

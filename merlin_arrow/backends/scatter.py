@@ -95,7 +95,7 @@ def _common_width(chunks: Sequence[HostArray]) -> int:
     return math.prod(trailing) * dtype.itemsize
 
 
-def pad_into(out: HostArray, values: HostArray, runs: Placement, fill: HostArray) -> HostArray:
+def pad_into(out: HostArray, values: HostArray, runs: Placement, fill: float) -> HostArray:
     """`out`, of shape [rows, size, ...], with each row's run of `values` and `fill` around it."""
     values, blank = np.ascontiguousarray(values), np.full(out.shape[1:], fill, out.dtype)
     width = _common_width([blank, values])

@@ -28,6 +28,9 @@ class TensorFlowPrimitives(Primitives):
     def constant(self, host: HostArray, like: Array) -> Array:
         return self.xp.constant(host)
 
+    def full(self, shape: Sequence[Any], value: Any, like: Array) -> Array:
+        return self.xp.constant(np.full(shape, value, like.dtype.as_numpy_dtype))
+
     def arange(self, stop: Any, like: Array) -> Array:
         return self.xp.range(stop, dtype=like.dtype)
 
@@ -95,8 +98,11 @@ class TensorFlowBackend(Backend):
         return values
 
     def to_numpy(self, array: Array) -> HostArray:
-        # The buffer protocol gives a read-only view; .numpy() copies, and DLPack aborts on strings.
-        return np.asarray(array)
+        # The buffer protocol gives a view; .numpy() copies, and DLPack aborts on strings.
+        host = np.asarray(array)
+        if not isinstance(array, self.lib.Variable):
+            host.flags.writeable = False  # which a view of bfloat16 is not by itself
+        return host
 
     def why_not_exported(self, array: Array) -> str | None:
         return "it is a tf.Variable" if isinstance(array, self.lib.Variable) else None

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -13,16 +14,24 @@ from merlin_arrow.errors import BackendUnavailableError, ConversionError
 from merlin_arrow.schema import DType
 
 
-def _from_numpy(torch: Any, host: HostArray) -> Array:
-    # Never DLPack: it aborts on negative strides, where this raises.
-    if host.dtype.kind == "V":
-        return torch.from_numpy(host.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(host)
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def constant(function: Function) -> Function:
+    """Have torch.compile run a pure function of strings and numbers, rather than trace it.
+
+    It is `torch.compiler.assume_constant_result`, without importing torch.
+    """
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
 
 
 class TorchPrimitives(Primitives):
     def constant(self, host: HostArray, like: Array) -> Array:
-        return _from_numpy(self.xp, np.array(host)).to(like.device)
+        return self.xp.tensor(host, device=None if like is None else like.device)
+
+    def full(self, shape: Sequence[Any], value: Any, like: Array) -> Array:
+        return self.xp.full(tuple(shape), value, dtype=like.dtype, device=like.device)
 
     def arange(self, stop: Any, like: Array) -> Array:
         return self.xp.arange(stop, dtype=like.dtype, device=like.device)
@@ -35,7 +44,8 @@ class TorchPrimitives(Primitives):
         return array.index_select(0, indices) if array.dtype.is_signed else array[indices]
 
     def cast(self, array: Array, dtype: DType) -> Array:
-        return array.to(getattr(self.xp, dtype.storage.name))
+        name = dtype.storage.name if dtype.kind == "temporal" else dtype.name
+        return array.to(getattr(self.xp, name))
 
     def copy(self, array: Array) -> Array:
         return array.clone()
@@ -52,8 +62,14 @@ class TorchPrimitives(Primitives):
     def holds(self, condition: Array, message: str) -> bool:
         if not _is_traced(self.xp, condition):
             return bool(condition.all())
-        self.xp._assert_async(condition.all(), message)
+        self.xp._assert_async(condition.all(), _as_c_literal(message))
         return True
+
+
+@constant
+def _as_c_literal(message: str) -> str:
+    """Inductor pastes a message into C++ source unescaped, and ours hold users' column names."""
+    return re.sub(r"[^A-Za-z0-9 '.,=_()\[\]:-]", "_", message.replace('"', "'"))
 
 
 def _is_traced(torch: Any, array: Array) -> bool:
@@ -82,7 +98,10 @@ class TorchBackend(Backend):
         return "it is a lazily negated view" if array.is_neg() else None
 
     def from_numpy(self, host: HostArray) -> Array:
-        return _from_numpy(self.lib, host)
+        # Never DLPack: it aborts on negative strides, where this raises.
+        if host.dtype.kind == "V":
+            return self.lib.from_numpy(host.view(np.int16)).view(self.lib.bfloat16)
+        return self.lib.from_numpy(host)
 
     def is_traced(self, array: Array) -> bool:
         return _is_traced(self.lib, array)
@@ -135,6 +154,9 @@ class TorchBackend(Backend):
     def pin(self, array: Array) -> Array:
         # As in torch's DataLoader, there is nothing to do without an accelerator.
         return array.pin_memory() if array.is_cpu and self.lib.accelerator.is_available() else array
+
+    def dtype_of(self, array: Array) -> DType:
+        return DType(str(array.dtype).removeprefix("torch."))
 
     def is_plain(self, array: Array) -> bool:
         return bool(array.is_cpu and not array.is_nested and super().is_plain(array))

@@ -89,6 +89,12 @@ class ColumnSchema:
             error.place = f"column {name!r}"
             raise
 
+    @staticmethod
+    def plain(name: str, dtype: Any = None, inner: tuple[int, ...] | None = None) -> ColumnSchema:
+        """Without tags or properties, and quick to make. `inner` is the shape of one row."""
+        shape = Shape((None, *inner)) if inner else _BLANK.shape if inner is None else _SCALAR
+        return _BLANK.evolve(name=name, dtype=DType(dtype), shape=shape)
+
     def evolve(self, **changes: Any) -> ColumnSchema:
         """A copy with fields replaced by finished values, unchecked. Prefer the `with_` methods."""
         changed = object.__new__(ColumnSchema)
@@ -158,7 +164,7 @@ class ColumnSchema:
 
     def with_shape(self, dims: Any) -> ColumnSchema:
         shape = Shape(dims)
-        shared = slice(1, 1 + max((parent.depth for parent in self.parents), default=0))
+        shared = slice(1, 1 + max([0, *[parent.depth for parent in self.parents]]))
         before, after = (
             [d.is_uniform and d.max for d in s.dims[shared]] for s in (self.shape, shape)
         )
@@ -167,10 +173,12 @@ class ColumnSchema:
 
     def with_tags(self, tags: TagsLike) -> ColumnSchema:
         """A copy with these tags added, and any that they contradict removed."""
-        return self.evolve(tags=self.tags.overridden_by(tags))
+        return self.evolve(tags=self.tags.overridden_by(tags)) if tags else self
 
     def with_properties(self, properties: Mapping[str, Any]) -> ColumnSchema:
         """A copy with these properties added or replaced. `value_count` changes the shape."""
+        if not properties:
+            return self
         added = ColumnSchema(self.name, properties=properties)
         changed = self.evolve(properties=freeze({**self.properties, **added.properties}))
         if not added.is_list:
@@ -227,3 +235,6 @@ def _row_length(count: Any) -> Dimension:
     if isinstance(count, Mapping):
         return Dimension.of((count.get("min"), count.get("max")))
     return Dimension.of(count[:2] if isinstance(count, Domain) else count)
+
+
+_BLANK, _SCALAR = ColumnSchema(""), Shape((None,))

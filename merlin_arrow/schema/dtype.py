@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import sys
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -69,9 +69,14 @@ class DType:
     kind: str = field(compare=False)
     """One of bool, int, uint, float, temporal, string, binary, decimal, null, struct, unknown."""
     arrow: pa.DataType = field(compare=False)
+    is_opaque: bool = field(compare=False)
+    """Whether the values stay in an Arrow array on the host, because they are not numbers."""
 
     def __new__(cls, spec: Any = None) -> DType:
-        return spec if isinstance(spec, DType) else _named(_name_of(spec))
+        if isinstance(spec, DType):
+            return spec
+        name = _name_of(spec)
+        return _KNOWN[name] if name in _KNOWN else _KNOWN.setdefault(name, _named(name))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return DType, (self.name,)
@@ -89,11 +94,6 @@ class DType:
     @property
     def is_float(self) -> bool:
         return self.kind == "float"
-
-    @cached_property
-    def is_opaque(self) -> bool:
-        """Whether the values stay in an Arrow array on the host, because they are not numbers."""
-        return self.kind in ("string", "binary", "decimal", "null")
 
     @cached_property
     def storage(self) -> np.dtype[Any]:
@@ -124,7 +124,6 @@ def _storage(dtype: DType) -> np.dtype[Any]:
     return np.dtype(object if dtype.is_opaque else dtype.name)
 
 
-@cache
 def _named(name: str) -> DType:
     name = _ALIASES.get(name, name)
     if name in _SIMPLE:
@@ -140,8 +139,12 @@ def _named(name: str) -> DType:
             ) from error
         name = str(arrow)
     dtype = object.__new__(DType)
-    vars(dtype).update(name=name, kind=kind, arrow=arrow)
+    is_opaque = kind in ("string", "binary", "decimal", "null")
+    vars(dtype).update(name=name, kind=kind, arrow=arrow, is_opaque=is_opaque)
     return dtype
+
+
+_KNOWN = {name: _named(name) for name in _SIMPLE}
 
 
 def _parametrised(name: str) -> tuple[str, pa.DataType]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property
 from typing import Any, Literal, TypeVar
 
 import pyarrow as pa
@@ -31,11 +30,15 @@ class Schema:
 
     def __init__(self, columns: Iterable[ColumnSchema | str] = ()) -> None:
         self._columns: dict[str, ColumnSchema] = {}
+        self._groups: dict[str, list[str]] = {}
+        self._hash: int | None = None
         for given in columns.values() if isinstance(columns, Mapping) else columns:
             column = given if isinstance(given, ColumnSchema) else _foreign(given)
             if column.name in self._columns:
                 raise _collision(column.name)
             self._columns[column.name] = column
+            for group in column.groups if column.parents else ():
+                self._groups.setdefault(group, []).append(column.name)
         for group in self._groups:
             if group in self._columns:
                 raise _collision(group)
@@ -55,14 +58,6 @@ class Schema:
             return given
         return cls.from_arrow(given) if hasattr(given, "__arrow_c_schema__") else cls(given)
 
-    @cached_property
-    def _groups(self) -> dict[str, list[str]]:
-        members: dict[str, list[str]] = {}
-        for column in self:
-            for group in column.groups if column.parents else ():
-                members.setdefault(group, []).append(column.name)
-        return members
-
     @property
     def column_names(self) -> list[str]:
         return list(self._columns)
@@ -75,8 +70,8 @@ class Schema:
 
     def expand(self, names: Names) -> list[str]:
         """The columns that `names` stand for, once each: a struct or map stands for its fields."""
-        found = (self._groups.get(name) or [self[name].name] for name in listed(names))
-        return list(dict.fromkeys(name for members in found for name in members))
+        found = [self._groups.get(name) or [self[name].name] for name in listed(names)]
+        return list(dict.fromkeys([name for members in found for name in members]))
 
     def select(self, *names: Names, tags: TagsLike | None = None) -> Schema:
         """The named columns in the order given, then the others that have any of `tags`.
@@ -108,7 +103,7 @@ class Schema:
 
     def select_by_name(self, names: Names) -> Schema:
         """The named columns, in the order given. An unknown name raises."""
-        return Schema(self._columns[name] for name in self.expand(names))
+        return Schema([self._columns[name] for name in self.expand(names)])
 
     def excluding_by_name(self, names: Names) -> Schema:
         return self - self.select_by_name(names)
@@ -164,17 +159,15 @@ class Schema:
     def __sub__(self, other: Schema) -> Schema:
         if not isinstance(other, Schema):
             return NotImplemented
-        return Schema(column for column in self if column.name not in other._columns)
+        return Schema([column for column in self if column.name not in other._columns])
 
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Schema) and list(self) == list(other))
 
     def __hash__(self) -> int:
+        if self._hash is None:
+            self._hash = hash(tuple(self))
         return self._hash
-
-    @cached_property
-    def _hash(self) -> int:
-        return hash(tuple(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Schema, (list(self),)  # without the hash, which differs between processes

@@ -4,34 +4,39 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from dataclasses import FrozenInstanceError, dataclass
+from typing import Any, NoReturn
 
 from merlin_arrow.errors import SchemaError
 
 Size = int | tuple[int, int | None] | None
 
 
-@dataclass(frozen=True, slots=True)
-class Dimension:
+class _Frozen:
+    """In place of `frozen=True`, whose instances torch.compile can make but not return."""
+
+    def __setattr__(self, name: str, *_: object) -> NoReturn:
+        raise FrozenInstanceError(f"cannot change the field {name!r}")
+
+    __delattr__ = __setattr__
+
+
+@dataclass(init=False, unsafe_hash=True)
+class Dimension(_Frozen):
     """The lengths that one axis may have: `min` to `max`, where None is unbounded.
 
     `is_uniform` says that all rows have the same length, whether or not it is known.
     """
 
-    min: int = 0
-    max: int | None = None
-    is_uniform: bool = False
+    min: int
+    max: int | None
+    is_uniform: bool
 
-    def __post_init__(self) -> None:
-        low = _length(self.min)
-        high = None if self.max is None else _length(self.max)
+    def __init__(self, min: int = 0, max: int | None = None, is_uniform: bool = False) -> None:
+        low, high = _length(min), None if max is None else _length(max)
         if high is not None and high < low:
             raise SchemaError(f"A dimension's min ({low}) is greater than its max ({high})")
-        object.__setattr__(self, "min", low)
-        object.__setattr__(self, "max", high)
-        object.__setattr__(self, "is_uniform", bool(self.is_uniform) or low == high)
+        vars(self).update(min=low, max=high, is_uniform=bool(is_uniform) or low == high)
 
     @classmethod
     def of(cls, size: Any) -> Dimension:
@@ -39,7 +44,7 @@ class Dimension:
         if isinstance(size, Dimension):
             return size
         if size is None:
-            return cls()
+            return _UNKNOWN
         if isinstance(size, tuple | list) and len(size) == 2:
             return cls(0 if size[0] is None else size[0], size[1])
         return cls(size, size)
@@ -69,8 +74,10 @@ def _length(value: Any) -> int:
     return operator.index(value)
 
 
-@dataclass(frozen=True, init=False, repr=False, eq=False)
-class Shape:
+_UNKNOWN = Dimension()
+
+
+class Shape(_Frozen):
     """A column's dimensions, rows first. `Shape()` is a shape of which nothing is known.
 
     Accepts any sequence of sizes, `tf.TensorShape` and `torch.Size` included, and compares
@@ -82,6 +89,9 @@ class Shape:
     """
 
     dims: tuple[Dimension, ...]
+    as_tuple: tuple[Size, ...]
+    ragged_rank: int
+    """The number of list levels down to the last ragged one: its tensors' offset arrays."""
 
     def __init__(self, dims: Any = None) -> None:
         if isinstance(dims, Shape):
@@ -90,11 +100,10 @@ class Shape:
             dims = ()
         elif isinstance(dims, str) or not hasattr(dims, "__iter__"):
             raise SchemaError(f"{dims!r} is not a shape", "Give a tuple, such as (None, 64).")
-        object.__setattr__(self, "dims", tuple(map(Dimension.of, dims)))
-
-    @cached_property
-    def as_tuple(self) -> tuple[Size, ...]:
-        return tuple(dim.size for dim in self.dims)
+        dims = tuple([Dimension.of(size) for size in dims])
+        ragged = [depth for depth, dim in enumerate(dims) if dim.is_ragged]
+        sizes = tuple([dim.size for dim in dims])
+        vars(self).update(dims=dims, as_tuple=sizes, ragged_rank=ragged[-1] if ragged else 0)
 
     @property
     def is_list(self) -> bool:
@@ -103,11 +112,6 @@ class Shape:
     @property
     def is_ragged(self) -> bool:
         return self.ragged_rank > 0
-
-    @cached_property
-    def ragged_rank(self) -> int:
-        """The number of list levels down to the last ragged one: its tensors' offset arrays."""
-        return max((i for i, dim in enumerate(self.dims) if i and dim.is_ragged), default=0)
 
     def __len__(self) -> int:
         return len(self.dims)

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from merlin_arrow.backends import NUMPY, Array, Backend, HostArray
+from merlin_arrow.backends.numpy import HOST
 from merlin_arrow.errors import ConversionError
 from merlin_arrow.schema import ColumnSchema, Shape
 from merlin_arrow.table import transfer
@@ -143,7 +144,21 @@ class Column(Traceable):
 
     def take(self, indices: Any) -> Column:
         """The rows at `indices`, copied. An index outside 0 to len - 1 raises `IndexError`."""
-        return self.take_checked(Indices.checked(as_array(indices), self.rows, self.framework))
+        return self.take_checked(self.indices(indices))
+
+    def indices(self, given: Any) -> Indices:
+        if isinstance(given, Column) and not (given.layout.validity or given.layout.offsets):
+            given = given.values
+        like, backend = next(self.layout.arrays(), None), self.framework
+        is_traced = like is not None and backend.is_traced(like)
+        # An array stays on the host if it can be checked there: JAX would wrap a large index.
+        if (
+            is_traced
+            and (isinstance(given, list) or not isinstance(self.rows, int))
+            and not backend.owns(given)
+        ):
+            given = (backend.primitives([like]) or HOST).constant(given, like)
+        return Indices.checked(given, self.rows)
 
     def take_checked(self, indices: Indices) -> Column:
         layout = indices.take(self.layout, self.framework, self.schema.name)
@@ -280,12 +295,6 @@ class Column(Traceable):
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return _DLPACK_CPU, 0
-
-
-def as_array(given: Any) -> Any:
-    """A column without nulls as its values; anything else as it is."""
-    is_plain = isinstance(given, Column) and not (given.layout.validity or given.layout.offsets)
-    return given.values if is_plain else given
 
 
 def slice_bounds(rows: int, offset: int, length: int | None) -> tuple[int, int]:

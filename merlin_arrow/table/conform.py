@@ -10,6 +10,7 @@ import pyarrow as pa
 from merlin_arrow.backends import Array, Backend, Primitives
 from merlin_arrow.backends.casting import holds_all
 from merlin_arrow.backends.numpy import HOST
+from merlin_arrow.backends.torch import constant
 from merlin_arrow.errors import ConversionError, SchemaError
 from merlin_arrow.schema import ColumnSchema, Dimension, DType
 from merlin_arrow.table import layout as layouts
@@ -18,6 +19,7 @@ from merlin_arrow.table.arrow_import import import_array
 from merlin_arrow.table.layout import OWN, Layout
 from merlin_arrow.table.transfer import cast_values, compute, from_host, to_host
 
+_NUMBERS = ("bool", "int", "uint", "float")
 _CAST_REMEDY = "Choose a dtype that holds every value."
 
 
@@ -65,11 +67,11 @@ def conform(layout: Layout, backend: Backend, found: ColumnSchema, wanted: Colum
 
 
 def _cast(layout: Layout, backend: Backend, found: ColumnSchema, dtype: DType) -> Layout:
-    name, numbers = found.name, ("bool", "int", "uint", "float")
+    name = found.name
     if not layout.is_opaque and backend.is_traced(layout.values):
         return _cast_traced(layout, backend, found, dtype)
     host = to_host(layout, backend)
-    if found.dtype.kind not in numbers or dtype.kind not in numbers:
+    if found.dtype.kind not in _NUMBERS or dtype.kind not in _NUMBERS:
         host = _cast_in_arrow(host, found, dtype)
     if not dtype.is_opaque:
         host = cast_values(host, dtype.storage, name, _CAST_REMEDY)
@@ -83,8 +85,7 @@ def _cast(layout: Layout, backend: Backend, found: ColumnSchema, dtype: DType) -
 def _cast_traced(layout: Layout, backend: Backend, found: ColumnSchema, dtype: DType) -> Layout:
     """Only the casts that need no look at the values, and those between floats."""
     ops, old = backend.primitives([layout.values]), found.dtype
-    is_number = {old.kind, dtype.kind} <= {"bool", "int", "uint", "float"}
-    is_safe = is_number and holds_all(backend.narrowed(dtype.storage), old.storage)
+    is_safe = _is_widening(backend.name, old.name, dtype.name)
     if ops is None or not (is_safe or (old.is_float and dtype.is_float)):
         raise ConversionError(
             f"A cast of {found.name!r} from {old} to {dtype} cannot be checked while tracing",
@@ -97,6 +98,13 @@ def _cast_traced(layout: Layout, backend: Backend, found: ColumnSchema, dtype: D
         message = f"{found.name!r} holds a value that {dtype} cannot"
         ops.holds(fits if present is None else fits | ~present, message)
     return layout._replace(values=values)
+
+
+@constant
+def _is_widening(backend: str, source: str, target: str) -> bool:
+    old, new = DType(source), DType(target)
+    is_number = old.kind in _NUMBERS and new.kind in _NUMBERS
+    return is_number and holds_all(Backend.registered[backend].narrowed(new.storage), old.storage)
 
 
 def _cast_in_arrow(host: Layout, found: ColumnSchema, dtype: DType) -> Layout:

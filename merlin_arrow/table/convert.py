@@ -91,7 +91,7 @@ def _handed_over(data: Any, target: Backend, copy: bool | None) -> Any:
         host = _plain(data, target)
         return None if host is None else adopt(host, copy)
     result, lengths = {}, set()
-    for name, key, levels in pairing(tuple(data)):
+    for name, key, levels in pairing(data):
         host = _plain(data[key], target)
         if host is None or type(name) is not str or (levels and (name in data)):
             return None

@@ -17,10 +17,11 @@ def renamed(schema: Schema, names: Mapping[str, str]) -> Iterator[ColumnSchema]:
     schema.expand(list(names))
     for column in schema:
         path = [*column.groups, column.name]
-        depth = max((i for i, name in enumerate(path) if name in names), default=None)
-        if depth is None:
+        named = [depth for depth, name in enumerate(path) if name in names]
+        if not named:
             yield column
             continue
+        depth = named[-1]
         new = column.with_name(names[path[depth]]).name
         above, below = column.parents[:depth], column.parents[depth:]
         if depth and new.startswith(f"{path[depth - 1]}."):
@@ -66,7 +67,7 @@ def cast(columns: Mapping[str, Column], schema: Schema, dtypes: Any) -> Iterator
         schema.by_column(dtypes) if isinstance(dtypes, Mapping) else dict.fromkeys(columns, dtypes)
     )
     for name, column in columns.items():
-        yield column.conformed(ColumnSchema(name, dtype=wanted[name])) if name in wanted else column
+        yield column.conformed(ColumnSchema.plain(name, wanted[name])) if name in wanted else column
 
 
 def fill_nulls(columns: Mapping[str, Column], schema: Schema, value: Any) -> Iterator[Column]:

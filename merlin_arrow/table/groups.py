@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import lru_cache
-from itertools import count, takewhile
 from typing import Any
 
 from merlin_arrow.backends import backend_of
@@ -12,26 +10,27 @@ from merlin_arrow.table.rows import Lists, Records
 from merlin_arrow.table.tensors import offsets_key
 
 
-@lru_cache(maxsize=256)
-def pairing(keys: tuple[Any, ...]) -> list[tuple[Any, Any, tuple[str, ...]]]:
+def pairing(keys: Mapping[Any, Any]) -> list[tuple[Any, Any, tuple[str, ...]]]:
     """For each column of a tensor dict: its name, its values' key and its offsets' keys."""
-    known, levels = set(keys), {}
+    levels, used = {}, set()
     for key in keys:
         if isinstance(key, str) and key.endswith("__values"):
             name = key.removesuffix("__values")
-            found = tuple(takewhile(known.__contains__, (offsets_key(name, i) for i in count())))
+            found: tuple[str, ...] = ()
+            while (level := offsets_key(name, len(found))) in keys:
+                found += (level,)
+                used.add(level)
             if found:
                 levels[key] = name, key, found
                 # A mask is shaped like the values, so it lies under the same offsets.
                 levels[f"{name}__mask"] = f"{name}__mask", f"{name}__mask", found
-    used = {key for _, _, found in levels.values() for key in found}
     return [levels.get(key, (key, key, ())) for key in keys if key not in used]
 
 
 def paired(data: Mapping[Any, Any]) -> list[tuple[Any, Any]]:
     """The columns of `data` by name, with `name__values` and `name__offsets` as one."""
     columns = []
-    for name, key, offsets in pairing(tuple(data)):
+    for name, key, offsets in pairing(data):
         value = data[key]
         for level in reversed(offsets):
             value = Lists(value, data[level])

@@ -12,6 +12,7 @@ from merlin_arrow.table import layout as layouts
 from merlin_arrow.table.column import Column
 from merlin_arrow.table.layout import Layout
 from merlin_arrow.table.tensors import common_dtype
+from merlin_arrow.table.transfer import narrowed_schema
 
 
 def keyed_jagged(columns: Sequence[Column]) -> dict[str, Any]:
@@ -26,11 +27,11 @@ def keyed_jagged(columns: Sequence[Column]) -> dict[str, Any]:
     first = columns[0]
     frameworks = {column.schema.name: column.framework for column in columns}
     wide = common_dtype("the jagged values", [c.schema for c in columns], frameworks.__getitem__)
-    dtype = DType(first.framework.narrowed(wide.storage))
+    dtype = narrowed_schema(first.schema.with_dtype(wide), first.framework).dtype
 
     def join(ops: Primitives, *parts: Layout) -> Layout:
         values, lengths = zip(*(_ids(ops, part) for part in parts), strict=True)
-        alike = [x if DType(x.dtype) == dtype else ops.cast(x, dtype) for x in values]
+        alike = [ops.cast(ids, dtype) for ids in values]
         return Layout(ops.concat(alike), (ops.concat(lengths),))
 
     joined = first.apply(join, *columns[1:]).layout

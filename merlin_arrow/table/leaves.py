@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Set
-from functools import lru_cache
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -109,9 +109,14 @@ def _as_stored(column: Column, stored: ColumnSchema) -> Column:
 def produced(name: str, data: Any) -> tuple[pa.Field, pa.Array | pa.ChunkedArray]:
     """What an Arrow producer holds. Its buffers are read-only, as other libraries' must be."""
     try:
-        # Asked first, because reading uses a stream up.
-        metadata = pa.field(data).metadata if hasattr(data, "__arrow_c_schema__") else None
-        array = pa.chunked_array(data) if hasattr(data, "__arrow_c_stream__") else pa.array(data)
+        if hasattr(data, "__arrow_c_stream__"):
+            # Asked first, because reading uses a stream up.
+            metadata = pa.field(data).metadata if hasattr(data, "__arrow_c_schema__") else None
+            array = pa.chunked_array(data)
+        else:
+            schema, _ = data.__arrow_c_array__()
+            metadata = pa.field(SimpleNamespace(__arrow_c_schema__=lambda: schema)).metadata
+            array = pa.array(data)
     except pa.ArrowException as error:
         raise ConversionError(f"{name!r} cannot be read through Arrow: {error}") from error
     return pa.field(name, array.type, metadata=metadata), array
@@ -177,7 +182,7 @@ def _from_array(name: str, array: Array, backend: Backend) -> list[Column]:
         array = np.asarray(array)
     column = _dense(name, array, backend)
     if column.schema.dtype.is_opaque:
-        strings = leaves(name, backend.to_numpy(array))
+        strings = leaves(name, _through_arrow(name, backend.to_numpy(array), pa.binary()))
         return [leaf.to(backend.name) for leaf in strings]
     return [column]
 
@@ -191,25 +196,19 @@ def _dense(name: str, array: Array, backend: Backend) -> Column:
     except SchemaError as error:
         error.place = f"column {name!r}"
         raise
-    return Column(_dense_schema(name, dtype.name, tuple(shape[1:])), Layout(array), backend)
+    inner = tuple(shape[1:])
+    if None in inner:
+        raise SchemaError(f"{name!r} has the shape {tuple(shape)}", "Only its rows may be unknown.")
+    return Column(ColumnSchema.plain(name, dtype, inner), Layout(array), backend)
 
 
-@lru_cache(maxsize=4096)
-def _dense_schema(name: str, dtype: str, trailing: tuple[int, ...]) -> ColumnSchema:
-    if None in trailing:
-        raise SchemaError(
-            f"{name!r} has the shape {(None, *trailing)}", "Only its rows may be unknown."
-        )
-    return ColumnSchema(name, dtype=dtype, dims=(None, *trailing))
-
-
-def _through_arrow(name: str, host: HostArray) -> Any:
+def _through_arrow(name: str, host: HostArray, empty: pa.DataType | None = None) -> Any:
     flat: Any = host.ravel()
     if host.dtype.kind in "Mm" and (unit := _COARSE_TIMES.get(np.datetime_data(host.dtype)[0])):
         flat = flat.astype(f"{host.dtype.kind}8[{unit}]")
     if host.dtype.kind in "SUTO":
         # As objects, because Arrow would end fixed-width text at its first zero.
-        empty = {"S": pa.binary(), "U": pa.string(), "T": pa.string()}.get(host.dtype.kind)
+        empty = {"S": pa.binary(), "U": pa.string(), "T": pa.string()}.get(host.dtype.kind, empty)
         flat = flat.tolist() if flat.size else pa.array([], empty)
     else:
         try:

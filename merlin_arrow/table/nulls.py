@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from merlin_arrow.backends import Array, Backend, Primitives
+from merlin_arrow.backends import Array, Backend, Primitives, get_backend
 from merlin_arrow.backends.casting import checked_cast
+from merlin_arrow.backends.torch import constant
 from merlin_arrow.errors import ConversionError, NullError
-from merlin_arrow.schema import ColumnSchema
+from merlin_arrow.schema import ColumnSchema, DType
 from merlin_arrow.table.column import Column
 from merlin_arrow.table.layout import OWN, REAL, Layout
 
@@ -21,27 +22,37 @@ _TIMES = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.ti
 
 
 def fill_value(schema: ColumnSchema, backend: Backend, value: Any) -> Any:
-    """`value` in the column's own type: an Arrow scalar or a 0-d array. Never a changed value."""
-    dtype = schema.dtype
-    error = ConversionError(
-        f"{schema.name!r} is {dtype}, which cannot hold {value!r}", "Give a value of its type."
-    )
+    """`value` in the column's own type: an Arrow scalar or a number. Never a changed value."""
+    held = held_value(schema, backend, value)
+    if held is None:
+        raise ConversionError(
+            f"{schema.name!r} is {schema.dtype}, which cannot hold {value!r}",
+            "Give a value of its type.",
+        )
+    return held
+
+
+def held_value(schema: ColumnSchema, backend: Backend, value: Any) -> Any:
+    """`fill_value`, or None if the column cannot hold `value`."""
+    return _held(schema.dtype.name, backend.name, value)
+
+
+@constant
+def _held(dtype_name: str, backend: str, value: Any) -> Any:
+    dtype = DType(dtype_name)
     try:
         if dtype.is_opaque:
-            if not isinstance(value, _TEXT.get(dtype.kind, ())):
-                raise error
-            return pa.scalar(value, dtype.arrow)
+            fits = isinstance(value, _TEXT.get(dtype.kind, ()))
+            return pa.scalar(value, dtype.arrow) if fits else None
         if dtype.kind == "temporal" and isinstance(value, _TIMES):
             value = pa.scalar(value).cast(dtype.arrow).value
-    except pa.ArrowException as cause:
-        raise error from cause
+    except pa.ArrowException:
+        return None
     given = np.asarray([value])
     if given.ndim != 1 or given.dtype.kind not in "biuf":
-        raise error
-    cast, lost = checked_cast(given, backend.narrowed(dtype.storage))
-    if lost is not None:
-        raise error
-    return cast.reshape(())
+        return None
+    cast, lost = checked_cast(given, get_backend(backend).narrowed(dtype.storage))
+    return cast.item() if lost is None else None
 
 
 def blank_value(schema: ColumnSchema, backend: Backend) -> Any:
@@ -81,15 +92,18 @@ def filled(column: Column, value: Any) -> Column:
 
 def null_error(name: str, count: int, row: int | None = None, note: str = "") -> NullError:
     nulls = "a null" if count == 1 else f"{count:,} nulls"
-    remedy = f'Pass fill={{"{name}": ...}} or mask=["{name}"].'
-    return NullError(f"{name!r} has {nulls}", f"{note} {remedy}".lstrip(), row=row)
+    return NullError(f"{name!r} has {nulls}", f"{note} {_remedy(name)}".lstrip(), row=row)
+
+
+def _remedy(name: str) -> str:
+    return f'Pass fill={{"{name}": ...}} or mask=["{name}"].'
 
 
 def refuse_nulls(column: Column, note: str) -> None:
     """Raise `NullError`, with the first row, if any value is null."""
     mask = value_mask(column)
     name, ops = column.schema.name, column.framework.primitives([mask] * (mask is not None))
-    if mask is None or (ops and ops.holds(mask, str(null_error(name, 1, note=note)))):
+    if mask is None or (ops and ops.holds(mask, f"{name!r} has a null. {_remedy(name)}")):
         return
     if (present := column.framework.to_numpy(mask)).all():
         return

@@ -23,8 +23,10 @@ def adopted_offsets(offsets: Any, child: Column) -> Array:
     like = next(child.layout.arrays(), None)
     is_remote = like is not None and (backend.is_traced(like) or child.device != "cpu")
     ops = backend.primitives([like]) if is_remote else None
+    if ops is not None and isinstance(offsets, list):
+        holder, offsets = backend, ops.constant(offsets, like)
     if ops is not None and holder is backend:
-        _check_form(name, holder.dtype_of(offsets).is_integer, offsets)
+        _check_form(name, backend.dtype_of(offsets).is_integer, offsets)
         wide = ops.cast(offsets, DType("int64"))
         conditions = (wide[:1] == 0, wide[1:] >= wide[:-1], wide[-1:] == child.rows)
         if ops.holds(ops.concat(conditions), f"The offsets of {name!r} are wrong. {_RULE}"):

@@ -136,7 +136,7 @@ def _pad(
         padded, real = layouts.fixed(ops, child, rows, size, {}), ops.reshape(real, (-1,))
     else:
         inner = {
-            (depth + 1, kind): ops.padded(flags, runs, size, np.array(True))
+            (depth + 1, kind): ops.padded(flags, runs, size, True)
             for (depth, kind), flags in child.validity.items()
         }
         padded = Layout(ops.padded(child.values, runs, size, rule.fill), (), inner)
@@ -165,7 +165,7 @@ def _blank(
         return layouts.ragged(child, ops.arange(rows + 1, beside) * size, {})
     if like.is_opaque:
         return Layout(pa.repeat(fill, rows))
-    return Layout(ops.constant(np.full((rows, *like.values.shape[1:]), fill), beside))
+    return Layout(ops.full((rows, *like.values.shape[1:]), fill, like.values))
 
 
 def _mask_column(padded: Column, sizes: list[int]) -> Column:
@@ -175,5 +175,5 @@ def _mask_column(padded: Column, sizes: list[int]) -> Column:
         real = layouts.real_values(ops, layout, len(sizes))
         return Layout(ops.reshape(real, (layout.rows(ops), *sizes)))
 
-    schema = ColumnSchema(f"{padded.schema.name}__mask", dtype="bool", dims=(None, *sizes))
+    schema = ColumnSchema.plain(f"{padded.schema.name}__mask", "bool", tuple(sizes))
     return padded.apply(flags).described(schema)

@@ -21,11 +21,9 @@ class Indices:
         self._positions, self._framework = positions, framework
 
     @classmethod
-    def checked(cls, given: Any, rows: Any, beside: Backend) -> Indices:
+    def checked(cls, given: Any, rows: Any) -> Indices:
         """Raises `IndexError` for an index outside 0 to `rows` - 1."""
         holder = None if isinstance(given, Sequence) else backend_of(given)
-        if holder is None and not isinstance(rows, int):
-            holder, given = beside, beside.adopt(np.asarray(given))  # a traced number of rows
         if holder and (ops := _off_host(holder, given)):
             _check_form(given, holder.dtype_of(given).is_integer)
             wide = ops.cast(given, DType("int64"))
@@ -44,7 +42,7 @@ class Indices:
         if isinstance(rows, int) and keep.shape[0] not in (None, rows):
             raise SchemaError(f"The condition has {keep.shape[0]:,} rows, and the table {rows:,}")
         if ops := _off_host(holder, keep):
-            return cls.checked(ops.nonzero(keep), rows, holder)
+            return cls.checked(ops.nonzero(keep), rows)
         return cls(np.flatnonzero(holder.to_numpy(keep)))
 
     def take(self, layout: Layout, backend: Backend, name: str) -> Layout:

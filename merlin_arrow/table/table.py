@@ -8,14 +8,14 @@ from typing import Any, overload
 
 import pyarrow as pa
 
-from merlin_arrow.backends import NUMPY, Backend
-from merlin_arrow.errors import SchemaError
+from merlin_arrow.backends import Backend
+from merlin_arrow.errors import ColumnNotFoundError, SchemaError
 from merlin_arrow.schema import ColumnSchema, Schema
 from merlin_arrow.schema.schema import Names
 from merlin_arrow.schema.tags import TagsLike
 from merlin_arrow.table import display, edits
 from merlin_arrow.table.arrow_export import export_columns
-from merlin_arrow.table.column import Column, Traceable, as_array
+from merlin_arrow.table.column import Column, Traceable
 from merlin_arrow.table.jagged import keyed_jagged
 from merlin_arrow.table.packing import Packing, Ragged
 from merlin_arrow.table.pad import Lengths, Side, Truncate, pad_columns
@@ -113,9 +113,10 @@ class Table(Traceable):
         """The fields of the group, struct or map `name`, under their own names."""
         if name in self._columns:
             raise SchemaError(f"{name!r} is a column, not a group", f"Use table[{name!r}].")
-        if name not in self and (loose := [x for x in self if x.startswith(f"{name}.")]):
-            return self.select(loose).rename({x: x[len(name) + 1 :] for x in loose})
-        return Table([_rerooted(leaf, name, keep=False) for leaf in self.select(name).columns])
+        members = [column for key, column in self.items() if key.startswith(f"{name}.")]
+        if not members:
+            raise ColumnNotFoundError.among(name, self)
+        return Table([_rerooted(leaf, name, keep=False) for leaf in members])
 
     def rename(self, names: Mapping[str, str]) -> Table:
         """Columns or groups under new names, given by the old. A collision raises."""
@@ -133,7 +134,9 @@ class Table(Traceable):
         made = self
         for given in (columns, named or None):
             if given is not None:
-                made = Table(list(edits.replaced(made.columns, table(given).columns)))
+                new = table(given).columns
+                _check_lengths([*made.columns[:1], *new[:1]])
+                made = Table.unchecked(list(edits.replaced(made.columns, new)))
         return made
 
     def cast(self, dtypes: Any) -> Table:
@@ -180,8 +183,9 @@ class Table(Traceable):
 
     def take(self, indices: Any) -> Table:
         """The rows at `indices`, copied. An index outside 0 to len - 1 raises `IndexError`."""
-        beside = NUMPY if self._first is None else self._first.framework
-        return self._taken(Indices.checked(as_array(indices), self.rows, beside))
+        return self._taken(
+            Indices.checked(indices, 0) if self._first is None else self._first.indices(indices)
+        )
 
     def filter(self, condition: Any) -> Table:
         """The rows where `condition` is true, copied. Where it is null, it is not true.
@@ -351,6 +355,8 @@ class Record(Column):
 def _rerooted(leaf: Column, group: str, keep: bool) -> Column:
     """`leaf` outside the records above `group`, and outside `group` too unless `keep`."""
     schema = leaf.schema
+    if group not in schema.groups:  # a dot in its name is all that puts it there
+        return leaf.described(schema.evolve(name=schema.name[len(group) + 1 :]))
     outside = schema.groups.index(group) + (not keep)
     if not outside:
         return leaf
@@ -364,12 +370,10 @@ def _rerooted(leaf: Column, group: str, keep: bool) -> Column:
 def _check_lengths(columns: list[Column]) -> None:
     expected = columns[0].rows if columns else 0
     for column in columns:
-        is_equal = column.rows == expected
-        if is_equal is True:
-            continue
-        if is_equal is False:
+        differs = column.rows != expected
+        if not isinstance(differs, bool):  # a tensor, because the lengths are traced
+            if ops := column.framework.primitives(column.layout.arrays()):
+                ops.holds(~differs, "Columns must have the same number of rows")
+        elif differs:
             found = ", ".join(f"{c.schema.name!r} has {c.rows:,}" for c in (columns[0], column))
             raise SchemaError(f"Columns must have the same number of rows, but {found}")
-        ops = column.framework.primitives(column.layout.arrays())  # the lengths are traced
-        if ops is not None:
-            ops.holds(is_equal, "Columns must have the same number of rows")

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from merlin_arrow.backends import Array, Backend, Primitives
+from merlin_arrow.backends import Array, Backend, Primitives, get_backend
 from merlin_arrow.backends.casting import holds_all
 from merlin_arrow.backends.numpy import HOST
+from merlin_arrow.backends.torch import constant
 from merlin_arrow.errors import ConversionError, SchemaError
 from merlin_arrow.schema import ColumnSchema, DType, Schema
 from merlin_arrow.schema.schema import Names
 from merlin_arrow.table.column import Column
 from merlin_arrow.table.layout import Layout, fixed, items, ragged, real_values
-from merlin_arrow.table.nulls import blank_value, fill_value, filled, refuse_nulls
-from merlin_arrow.table.transfer import refused_copy
+from merlin_arrow.table.nulls import blank_value, fill_value, filled, held_value, refuse_nulls
+from merlin_arrow.table.transfer import narrowed_schema, refused_copy
 
 _INTEGERS = ["bool", "uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64"]
 _FLOATS = ["float16", "float32", "float64"]
@@ -92,28 +94,25 @@ class TensorPlan:
             name = column.name
             self.outputs += stacks.get(name, ()) if name in stacked else [Output.of(column)]
             if name in self._masked:
-                flags = ColumnSchema(f"{name}__mask", dtype="bool", dims=column.shape)
+                flags = ColumnSchema.plain(f"{name}__mask", "bool").evolve(shape=column.shape)
                 self.outputs.append(Output(flags, name, flags.name))
         _check_keys(self.outputs)
 
     def _plan_nulls(self, column: ColumnSchema, target: Backend, value: Any, named: bool) -> None:
         name, dtype, holder, note = column.name, column.dtype, self._holder(column.name), ""
         if value is not None and (named or dtype.kind != "decimal"):
-            try:
-                self._fills[name] = fill_value(column, holder, value)
+            # One value for all columns need not suit those that turn out to have no nulls.
+            if (held := (fill_value if named else held_value)(column, holder, value)) is not None:
+                self._fills[name] = held
                 return
-            except ConversionError:
-                # One value for all columns need not suit those that turn out to have no nulls.
-                if named:
-                    raise
-                note = f"It is {dtype}, which cannot hold the fill value {value!r}."
+            note = f"It is {dtype}, which cannot hold the fill value {value!r}."
         is_text = dtype.kind in ("string", "binary")
         if dtype.is_opaque and not (is_text and target.has_strings):
             return
         if name in self._masked:
             self._fills[name] = blank_value(column, holder)
         elif dtype.is_float and (not note or isinstance(value, str | bytes)):
-            self._fills[name] = fill_value(column, holder, np.nan)
+            self._fills[name] = fill_value(column, holder, math.nan)
         else:
             self.refused[name] = note
 
@@ -194,7 +193,7 @@ def _check_shared(output: Output, values: Array, columns: Mapping[str, Column]) 
 def _check_keys(outputs: list[Output]) -> None:
     owners: dict[str, Output] = {}
     for output in outputs:
-        for key in dict.fromkeys((output.schema.name, output.values_key, *output.offsets_keys)):
+        for key in (output.schema.name, output.values_key, *output.offsets_keys):
             if owners.setdefault(key, output) is not output:
                 raise SchemaError(
                     f"{owners[key].source!r} and {output.source!r} both need the key {key!r}",
@@ -241,7 +240,7 @@ def _stacked(
                 "Leave it out of the stack.",
             )
     dtype = common_dtype(f"the stack {name!r}", members, target)
-    return ColumnSchema(name, dtype=dtype, dims=(None, len(members)))
+    return ColumnSchema.plain(name, dtype, (len(members),))
 
 
 def common_dtype(what: str, members: list[ColumnSchema], target: Callable[[str], Backend]) -> DType:
@@ -252,14 +251,9 @@ def common_dtype(what: str, members: list[ColumnSchema], target: Callable[[str],
             f"The columns of {what} are in different frameworks",
             "Convert the table with .to() first.",
         )
-    dtypes = {member.dtype.storage: member.name for member in members}
-    integers = [dtype for dtype in dtypes if dtype.kind in "biu"]
-    candidates = _INTEGERS if len(integers) == len(dtypes) else _FLOATS
-    for wide in [*dtypes, *map(np.dtype, candidates)]:
-        # Integers are range-checked when a framework narrows them, but floats are rounded.
-        stored = backend.narrowed(wide) if candidates is _FLOATS else wide
-        if all(holds_all(stored if d in integers else wide, d) for d in dtypes):
-            return DType(wide)
+    dtypes = {member.dtype.name: member.name for member in members}
+    if wide := _widest(backend.name, *dtypes):
+        return DType(wide)
     listed = ", ".join(f"{column!r} is {dtype}" for dtype, column in dtypes.items())
     raise ConversionError(
         f"No {backend.name} dtype holds every column of {what} exactly: {listed}",
@@ -267,12 +261,22 @@ def common_dtype(what: str, members: list[ColumnSchema], target: Callable[[str],
     )
 
 
+@constant
+def _widest(backend: str, *names: str) -> str | None:
+    dtypes = [DType(name).storage for name in names]
+    integers = [dtype for dtype in dtypes if dtype.kind in "biu"]
+    candidates = _INTEGERS if len(integers) == len(dtypes) else _FLOATS
+    for wide in [*dtypes, *map(np.dtype, candidates)]:
+        # Integers are range-checked when a framework narrows them, but floats are rounded.
+        stored = get_backend(backend).narrowed(wide) if candidates is _FLOATS else wide
+        if all(holds_all(stored if d in integers else wide, d) for d in dtypes):
+            return str(wide.name)
+    return None
+
+
 def _stack(members: list[Column], schema: ColumnSchema) -> Column:
     def stack(ops: Primitives, *layouts: Layout) -> Layout:
-        dtype = DType(members[0].framework.narrowed(schema.dtype.storage))
-        vectors = [layout.values for layout in layouts]
-        return Layout(
-            ops.stack([v if DType(v.dtype) == dtype else ops.cast(v, dtype) for v in vectors])
-        )
+        dtype = narrowed_schema(schema, members[0].framework).dtype
+        return Layout(ops.stack([ops.cast(layout.values, dtype) for layout in layouts]))
 
     return members[0].apply(stack, *members[1:])

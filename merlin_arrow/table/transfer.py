@@ -11,6 +11,7 @@ import numpy as np
 from merlin_arrow.backends import NUMPY, Backend, HostArray, get_backend
 from merlin_arrow.backends.casting import checked_cast
 from merlin_arrow.backends.numpy import HOST
+from merlin_arrow.backends.torch import constant
 from merlin_arrow.errors import ConversionError, CopyError
 from merlin_arrow.schema import ColumnSchema, DType
 from merlin_arrow.table.layout import OWN, Layout
@@ -105,8 +106,15 @@ def narrowed_schema(schema: ColumnSchema, backend: Backend) -> ColumnSchema:
     dtype = schema.dtype
     if dtype.is_opaque or dtype.kind == "temporal":
         return schema
-    stored = backend.narrowed(dtype.storage)
-    return schema if stored is dtype.storage else schema.with_dtype(stored)
+    stored = _narrowed(backend.name, dtype.name)
+    return schema if stored == dtype.name else schema.with_dtype(stored)
+
+
+@constant
+def _narrowed(backend: str, dtype: str) -> str:
+    wide = DType(dtype).storage
+    stored = Backend.registered[backend].narrowed(wide)
+    return dtype if stored is wide else str(stored.name)
 
 
 def cast_values(layout: Layout, dtype: np.dtype[np.generic], name: str, remedy: str) -> Layout:

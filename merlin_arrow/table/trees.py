@@ -9,8 +9,10 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable
 from itertools import islice
+from types import FunctionType
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from merlin_arrow.backends import NUMPY, Backend, get_backend
@@ -67,7 +69,7 @@ def flatten_numbers(tree: Table | Column, framework: str) -> tuple[list[Any], St
                 f"{name!r} is {dtype}, which stays in Arrow and cannot be traced by {framework}",
                 "Drop it from the table, or pass to_dict() instead.",
             )
-        if framework == "jax" and isinstance(column.values, NUMPY.lib.ndarray):
+        if framework == "jax" and isinstance(column.values, np.ndarray):
             jax = get_backend("jax")  # which would keep the low 32 bits
             if column.values.dtype.kind in "iuf":
                 stored = jax.narrowed(column.values.dtype)
@@ -92,6 +94,8 @@ def unflatten(structure: Structure, arrays: Iterable[Any]) -> Table | Column:
         layout = Layout(values, tuple(offsets), {slot: next(rest) for slot in slots})
         is_opaque = isinstance(values, pa.Array)
         backend = imported_backend_of(next(layout.arrays(), None))
+        if backend is NUMPY:  # to which jax.device_get brings 32-bit offsets
+            layout = layout._replace(offsets=tuple(map(_widened, offsets)))
         if backend and not is_opaque:
             schema = _refreshed(schema, layout, backend)
         columns.append(Column(schema, layout, backend or NUMPY))
@@ -99,6 +103,10 @@ def unflatten(structure: Structure, arrays: Iterable[Any]) -> Table | Column:
         return columns[0]
     table = Table.unchecked(columns)
     return table if structure.record is None else Record(structure.record, table)
+
+
+def _widened(offsets: Any) -> Any:
+    return offsets.astype(np.int64) if getattr(offsets, "dtype", None) == np.int32 else offsets
 
 
 def _refreshed(schema: ColumnSchema, layout: Layout, backend: Backend) -> ColumnSchema:
@@ -117,6 +125,17 @@ def _refreshed(schema: ColumnSchema, layout: Layout, backend: Backend) -> Column
     if trailing != schema.shape.as_tuple[above:] and all(isinstance(n, int) for n in trailing):
         schema = schema.with_shape((*schema.shape.dims[:above], *trailing))
     return schema
+
+
+def hide_from_autograph(*public: Any) -> None:
+    """Have `tf.function` run these functions and classes' methods as written, not rewrite them.
+
+    It is `tf.autograph.experimental.do_not_convert`, without importing TensorFlow.
+    """
+    for given in public:
+        for member in vars(given).values() if isinstance(given, type) else [given]:
+            if isinstance(member, FunctionType):
+                vars(member)["autograph_info__"] = None
 
 
 def _register_jax(jax: Any) -> None:
