@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain
 from statistics import median
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import pandas as pd
@@ -149,7 +150,9 @@ def against_plain_code(seed: int) -> None:
 
 def import_time() -> None:
     code = "import pyarrow; from time import time; t = time(); import merlin_arrow; print(time()-t)"
-    took = interleaved({"": lambda: float(subprocess.check_output([sys.executable, "-c", code]))})
+    with TemporaryDirectory() as cache:  # for the bytecode that an installed package has
+        command = [sys.executable, "-E", "-X", f"pycache_prefix={cache}", "-c", code]
+        took = interleaved({"": lambda: float(subprocess.check_output(command))})
     print(f"\nimport merlin_arrow, after pyarrow: {took[''] / 1000:.0f} ms")
 
 

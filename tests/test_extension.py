@@ -1,4 +1,4 @@
-"""A framework that another package adds, and life without the optional ones. Each needs a process."""
+"""A framework that another package adds, and life without the optional ones."""
 
 import pickle
 import textwrap
@@ -58,9 +58,11 @@ def test_a_backend_is_found_by_name(plugin):
     table = ma.table({"h": [[1, None], [], [3]], "s": ["a", "b", "c"]}).to("toy")
     table = ma.concat([table, table.take([0])]).filter([False, False, True, True]).fill_null(2)
     table = pickle.loads(pickle.dumps(table.cast({"h": "int8"}).pad({"h": 2}, mask=True)[:2]))
-    print(type(table.to_dict()["h"]).__module__, table.to_pandas()["h"].tolist(), repr(table).count("toy"))
+    rows = table.to_pandas()["h"].tolist()
+    print(type(table.to_dict()["h"]).__module__, rows, repr(table).count("toy"))
     pq.write_table(table.to_arrow(), sys.argv[1])
-    print([batch["h"].host.tolist() for batch in ma.read_parquet(sys.argv[1]).batch(1).loader("toy")])
+    loader = ma.read_parquet(sys.argv[1]).batch(1).loader("toy")
+    print([batch["h"].host.tolist() for batch in loader])
     try:
         table.to("broken")
     except ma.BackendUnavailableError as error:

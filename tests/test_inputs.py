@@ -35,6 +35,9 @@ NOON = datetime.datetime(2020, 1, 1, 12)
         ([2**64 - 1, None, 0], "uint64", None),
         ([[2**64 - 1], []], "uint64", None),
         ([1, 0.5], "float64", None),
+        ([[1], [0.5]], "float64", None),
+        ([[0.5], [1, None]], "float64", None),
+        ([np.array([1], "f2"), None], "float16", [[1], None]),
         ([np.float32(0.5), None], "float32", None),
         ([1, pd.NA], "int64", [1, None]),
         ([[1, pd.NA], pd.NA], "int64", [[1, None], None]),
@@ -71,6 +74,7 @@ def test_python_rows(rows, dtype, expected):
     [
         ([2**53 + 1, 0.5], "9007199254740993"),
         ([np.array([2**53 + 1]), np.array([0.5])], "9007199254740993"),
+        ([[0.5], [2**53 + 1]], "9007199254740993"),
         ([2**64], "too large"),
         ([DAY, NOON], "dates and datetimes"),
         ([[DAY], [NOON]], "dates and datetimes"),
@@ -259,6 +263,14 @@ def test_pandas_columns():
         "when": [1, None],
         "7": [1, 2],
     }
+
+
+def test_the_columns_of_a_frame_never_pair_up():
+    columns = {"a__values": [1, 2], "a__offsets": [0, 2]}
+    for frame in (pd.DataFrame(columns), pl.DataFrame(columns), pa.table(columns)):
+        assert (
+            lists(ma.convert(frame, "torch")) == ma.table(frame).to_arrow().to_pydict() == columns
+        )
 
 
 def test_a_pandas_index_is_kept_only_if_it_has_a_name():

@@ -85,7 +85,7 @@ def test_fill_null(table, backend):
     assert filled["user.city"].to_pylist() == ["a", "b", "?"]
     assert rows_of(ma.table({"f": [np.nan, None]}).fill_null(1).to_arrow()) == {"f": ["NaN", 1]}
     for value in ({"user.age": 0.5}, 0.5):
-        with pytest.raises(ma.ConversionError, match="cannot hold 0.5"):
+        with pytest.raises(ma.ConversionError, match=r"cannot hold 0\.5"):
             table.fill_null(value)
 
 

@@ -55,8 +55,11 @@ class Backend(ABC):
     has_ragged: ClassVar[bool] = False
     """Whether the framework has a ragged tensor, which `join_ragged` makes."""
     narrowing_remedy: ClassVar[str] = "Cast the column first."
+    narrows: ClassVar[bool] = False
+    """Whether it overrides `narrowed`."""
 
     def __init_subclass__(cls) -> None:
+        cls.narrows = cls.narrowed is not Backend.narrowed
         if "name" in vars(cls):
             Backend.registered[cls.name] = cls()
 
@@ -163,9 +166,6 @@ class Backend(ABC):
     def why_not_shared(self, host: HostArray) -> str | None:
         """The reason that `host` may not be given to `from_numpy`, if there is one."""
         flags = host.flags
-        # numpy calls an axis of one entry contiguous whatever its stride.
-        if flags.carray and self.alignment == 1 and min(host.shape, default=0) > 1:
-            return None
         if self.writes_in_place and not flags.writeable:
             return f"its memory is read-only, and {self.name} writes in place"
         irregular = any(stride < 0 or stride % host.itemsize for stride in host.strides)
@@ -177,6 +177,15 @@ class Backend(ABC):
 
     def adopt(self, host: HostArray, copy: bool | None = None) -> Array:
         """`host` as this framework's array: shared if that is safe and `copy` allows."""
+        # The usual case first. numpy calls an axis of one entry contiguous whatever its stride.
+        if (
+            self.alignment == 1
+            and host.flags.carray
+            and not copy
+            and host.size
+            and 1 not in host.shape
+        ):
+            return self.from_numpy(host)
         reason = self.why_not_shared(host)
         if reason and copy is False and host.size:
             raise CopyError(reason)

@@ -90,6 +90,17 @@ def route(slots: _Indices, places: _Indices, next_slot: _Indices) -> None:
         slots[i] = slot
 
 
+@numba.njit("boolean(int64[::1], int64[::1], int64)", nogil=True, cache=True)
+def in_range(starts: _Indices, offsets: _Indices, total: int) -> bool:
+    """Whether the runs that `gather` would copy lie within `total` entries."""
+    for i in range(len(starts)):
+        if not (
+            offsets[i] <= offsets[i + 1] and 0 <= starts[i] <= total + offsets[i] - offsets[i + 1]
+        ):
+            return False
+    return True
+
+
 @numba.njit("void(int64, int64[::1], int64[::1], int64)", nogil=True, cache=True)
 def gather(target: int, sources: _Indices, offsets: _Indices, width: int) -> None:
     """Copy a run from each address in `sources`, back to back; `offsets` give their lengths."""

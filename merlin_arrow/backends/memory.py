@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 from typing import Any
 
@@ -16,7 +17,10 @@ _POOLED_SIZES = range(128 << 10, 64 << 20)
 
 
 def address(array: NDArray[Any]) -> int:
-    return int(array.ctypes.data)
+    try:  # three times as fast as the general way
+        return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
+    except (TypeError, ValueError):  # read-only, strided, empty, or of a dtype that has no buffer
+        return int(array.ctypes.data)
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any], aligned_row: int = 0) -> NDArray[Any]:

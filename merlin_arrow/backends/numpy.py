@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from threading import current_thread, main_thread
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,18 @@ from merlin_arrow.backends.base import Array, Backend, HostArray
 from merlin_arrow.backends.memory import empty
 from merlin_arrow.backends.primitives import Placement, Primitives
 
-# Below this many elements a compiled kernel does not repay the import of numba.
-_KERNEL_SIZE = 1 << 18
+# What numpy loses to the compiled kernels on this many elements, importing numba costs.
+_KERNEL_SIZE = 1 << 25
+_done_without_kernels = 0
 
 
 def _worth_a_kernel(size: int) -> bool:
-    return size >= _KERNEL_SIZE or "merlin_arrow.backends.scatter" in sys.modules
+    global _done_without_kernels
+    _done_without_kernels += int(size)
+    # A worker never starts the import: a fork in the middle of it would leave the child stuck.
+    return "merlin_arrow.backends.scatter" in sys.modules or (
+        _done_without_kernels >= _KERNEL_SIZE and current_thread() is main_thread()
+    )
 
 
 class HostPrimitives(Primitives):
@@ -26,7 +33,25 @@ class HostPrimitives(Primitives):
     def take(self, array: Array, indices: Array) -> Array:
         out = empty((len(indices), *array.shape[1:]), array.dtype)
         # The default mode gathers into a temporary buffer first.
-        return np.take(array, indices, axis=0, out=out, mode="clip")
+        return array.take(indices, axis=0, out=out, mode="clip")
+
+    def take_runs(self, array: Array, starts: Array, offsets: Array) -> Array:
+        if not array.flags.c_contiguous or not _worth_a_kernel(offsets[-1]):
+            return super().take_runs(array, starts, offsets)
+        from merlin_arrow.backends.scatter import gather_runs
+
+        return gather_runs(array, starts, offsets)
+
+    def offsets(self, lengths: Array) -> Array:
+        out = np.zeros(len(lengths) + 1, np.int64)
+        lengths.cumsum(out=out[1:])
+        return out
+
+    def covered(self, runs: Placement, size: int) -> Array:
+        if size >= len(runs.counts):
+            return super().covered(runs, size)
+        patterns = np.tri(size + 1, size, -1, np.bool_)
+        return self.take(patterns[:, ::-1].copy() if runs.at_end else patterns, runs.counts)
 
     def concat(self, arrays: Sequence[Array]) -> Array:
         shape = (sum(map(len, arrays)), *arrays[0].shape[1:])

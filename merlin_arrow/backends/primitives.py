@@ -36,7 +36,7 @@ class Primitives:
         """An offset as the end of a slice."""
         return int(scalar)
 
-    def constant(self, host: HostArray, like: Array) -> Array:
+    def constant(self, host: HostArray | list[int], like: Array) -> Array:
         """`host` beside `like`, on the same device."""
         return self.xp.asarray(host)
 
@@ -122,6 +122,10 @@ class Primitives:
         firsts = runs.starts + runs.counts - size if runs.at_end else runs.starts
         positions = firsts[:, None] + self.arange(size, firsts)[None, :]
         return self.reshape(self.choose(self.covered(runs, size), positions, blank), (-1,))
+
+    def take_runs(self, array: Array, starts: Array, offsets: Array) -> Array:
+        """The entries at `runs(starts, offsets)`."""
+        return self.take(array, self.runs(starts, offsets))
 
     def runs(self, starts: Array, offsets: Array) -> Array:
         """The indices of runs that begin at `starts` and have the lengths in `offsets`."""

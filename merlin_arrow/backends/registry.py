@@ -32,24 +32,22 @@ def get_backend(name: str) -> Backend:
 
 def backend_of(array: Any) -> Backend | None:
     """The backend whose array this is. Plugins are loaded only if no other owns it."""
-    backend = _owners.get(type(array)) or imported_backend_of(array)
-    if backend is None:
+    backend = imported_backend_of(array)
+    if backend is None and not _load_plugins.cache_info().currsize:
         _load_plugins()
         backend = imported_backend_of(array)
     return backend
 
 
 def imported_backend_of(array: Any) -> Backend | None:
-    for backend in imported_backends():
-        if backend.owns(array):
+    """A framework that is not imported has no arrays."""
+    if type(array) in _owners:
+        return _owners[type(array)]
+    for backend in Backend.registered.values():
+        if sys.modules.get(backend.module) is not None and backend.owns(array):
             _owners[type(array)] = backend
             return backend
     return None
-
-
-def imported_backends() -> list[Backend]:
-    """A framework that is not imported has no arrays."""
-    return [b for b in Backend.registered.values() if sys.modules.get(b.module) is not None]
 
 
 def available_backends() -> list[str]:

@@ -95,6 +95,20 @@ def _common_width(chunks: Sequence[HostArray]) -> int:
     return math.prod(trailing) * dtype.itemsize
 
 
+def gather_runs(values: HostArray, starts: HostArray, offsets: HostArray) -> HostArray:
+    """Runs of contiguous `values` that begin at `starts` and have the lengths in `offsets`."""
+    starts, offsets = (np.require(x, np.int64, ["C", "W"]) for x in (starts, offsets))
+    if (
+        offsets[0]
+        or len(offsets) != len(starts) + 1
+        or not kernels.in_range(starts, offsets, len(values))
+    ):
+        raise ValueError("Offsets must not decrease or point outside the values")
+    out, width = empty((int(offsets[-1]), *values.shape[1:]), values.dtype), _common_width([values])
+    kernels.gather(address(out), starts * width + address(values), offsets, width)
+    return out
+
+
 def pad_into(out: HostArray, values: HostArray, runs: Placement, fill: float) -> HostArray:
     """`out`, of shape [rows, size, ...], with each row's run of `values` and `fill` around it."""
     values, blank = np.ascontiguousarray(values), np.full(out.shape[1:], fill, out.dtype)

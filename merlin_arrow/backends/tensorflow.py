@@ -25,7 +25,7 @@ class TensorFlowPrimitives(Primitives):
     def bound(self, scalar: Array) -> Any:
         return scalar if self.xp.is_symbolic_tensor(scalar) else int(scalar)
 
-    def constant(self, host: HostArray, like: Array) -> Array:
+    def constant(self, host: HostArray | list[int], like: Array) -> Array:
         return self.xp.constant(host)
 
     def full(self, shape: Sequence[Any], value: Any, like: Array) -> Array:
@@ -140,8 +140,12 @@ class TensorFlowBackend(Backend):
     def detach(self, array: Array) -> Array:
         return self.lib.stop_gradient(array)
 
-    def primitives(self, arrays: Iterable[Array]) -> Primitives:
-        return TensorFlowPrimitives(self.lib)
+    def primitives(self, arrays: Iterable[Array]) -> Primitives | None:
+        # An eager operation costs as much as fifty of numpy's, but a tape may be watching floats.
+        on_host = self.lib.executing_eagerly() and all(
+            "CPU" in array.device and not array.dtype.is_floating for array in arrays
+        )
+        return None if on_host else TensorFlowPrimitives(self.lib)
 
     def adopt_dense(self, blocks: Sequence[HostArray]) -> list[Iterator[Array]]:
         return [

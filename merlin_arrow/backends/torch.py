@@ -13,7 +13,6 @@ from merlin_arrow.backends.primitives import Primitives
 from merlin_arrow.errors import BackendUnavailableError, ConversionError
 from merlin_arrow.schema import DType
 
-
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -27,7 +26,7 @@ def constant(function: Function) -> Function:
 
 
 class TorchPrimitives(Primitives):
-    def constant(self, host: HostArray, like: Array) -> Array:
+    def constant(self, host: HostArray | list[int], like: Array) -> Array:
         return self.xp.tensor(host, device=None if like is None else like.device)
 
     def full(self, shape: Sequence[Any], value: Any, like: Array) -> Array:
@@ -120,7 +119,7 @@ class TorchBackend(Backend):
         if array.lengths() is not None:  # a view, with gaps between its rows
             ops = TorchPrimitives(torch)
             starts, offsets = offsets[:-1], ops.offsets(array.lengths())
-            values = ops.take(values, ops.runs(starts, offsets))
+            values = ops.take_runs(values, starts, offsets)
         return values, [offsets]
 
     def join_ragged(self, values: Array, offsets: Sequence[Array]) -> Array:

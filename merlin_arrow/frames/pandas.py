@@ -14,6 +14,7 @@ from merlin_arrow.backends.base import import_framework
 from merlin_arrow.errors import ConversionError, SchemaError
 from merlin_arrow.table.column import Column
 from merlin_arrow.table.layout import OWN
+from merlin_arrow.table.rows import Cells, Fields
 from merlin_arrow.table.table import Table
 from merlin_arrow.table.transfer import refused_copy
 
@@ -31,7 +32,7 @@ def unwrap(data: Any) -> Any:
 
 
 def _columns(frame: Any) -> dict[str, Any]:
-    pd, columns = sys.modules["pandas"], {}
+    pd, columns = sys.modules["pandas"], Fields()
     for label, series in frame.items():
         name = ".".join(filter(None, map(str, label))) if isinstance(label, tuple) else str(label)
         if name in columns:
@@ -61,9 +62,14 @@ def _named_values(pd: Any, series: Any, name: str) -> Any:
 def _values(pd: Any, series: Any) -> Any:
     dtype = series.dtype
     if isinstance(dtype, np.dtype | pd.SparseDtype) and dtype.kind not in "Mm":
-        host = np.asarray(series)
-        if host.dtype.kind == "O":  # here NaN, too, stands for a missing row
-            return np.where(pd.isna(host), np.array(None), host).tolist()
+        host = np.asarray(getattr(series, "values", series))
+        if host.dtype.kind == "O":
+            rows = host.tolist()
+            kinds = set(map(type, rows))
+            if any(issubclass(kind, float | np.floating) for kind in kinds):
+                # Among objects, NaN stands for a missing row.
+                return np.where(pd.isna(host), np.array(None), host).tolist()
+            return Cells(rows, kinds)
         host = host.view()
         host.flags.writeable = False
         return host

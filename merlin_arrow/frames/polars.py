@@ -12,6 +12,7 @@ from merlin_arrow.backends.base import import_framework
 from merlin_arrow.errors import ConversionError
 from merlin_arrow.schema import ColumnSchema
 from merlin_arrow.table.column import Column
+from merlin_arrow.table.rows import Fields
 from merlin_arrow.table.table import Table
 
 
@@ -20,7 +21,7 @@ def unwrap(data: Any) -> Any:
     if isinstance(data, pl.LazyFrame):
         data = data.collect()
     if isinstance(data, pl.DataFrame):
-        return {series.name: series for series in data}
+        return Fields({series.name: series for series in data})
     if not isinstance(data, pl.Series):
         return data
     if data.dtype == pl.Object:  # which polars exports as the objects' addresses

@@ -131,7 +131,7 @@ def _lists(
 
 def check_order(offsets: HostArray, name: str) -> None:
     falls = offsets[1:] < offsets[:-1]
-    if falls.any():
+    if np.count_nonzero(falls):
         row = int(falls.argmax())
         raise SchemaError(
             f"The offsets of {name!r} fall from {offsets[row]} to {offsets[row + 1]}",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 import pyarrow as pa
@@ -97,7 +97,7 @@ class Column(Traceable):
         values, offsets, _ = self.layout
         if offsets:
             return self.framework.length(offsets[0]) - 1
-        return len(values) if self.layout.is_opaque else self.framework.length(values)
+        return len(values) if isinstance(values, pa.Array) else self.framework.length(values)
 
     @property
     def is_concrete(self) -> bool:
@@ -110,6 +110,12 @@ class Column(Traceable):
 
     def __len__(self) -> int:
         return int(self.rows)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        dtype = self.schema.dtype
+        if self.backend == "torch" and dtype.kind == "uint" and dtype.name != "uint8":
+            return Column.to, (self.to("numpy"), "torch")  # torch cannot unpickle its own
+        return super().__reduce_ex__(protocol)
 
     def __repr__(self) -> str:
         from merlin_arrow.table import display
@@ -196,6 +202,10 @@ class Column(Traceable):
         self, target: Backend | None, device: Any, copy: bool | None, detach: bool, no_wait: bool
     ) -> Column:
         holder = target or self.framework
+        values, offsets, masks = self.layout
+        is_plain = type(values) is np.ndarray and not (offsets or masks or holder.narrows)
+        if is_plain and device is None and copy is None:  # the usual case, with nothing to decide
+            return Column(self.schema, Layout(holder.adopt(values)), holder)
         if device is None:
             return self._handed_to(holder, copy, detach)
         holder.check_device(device)

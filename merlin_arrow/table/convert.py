@@ -12,12 +12,13 @@ from merlin_arrow.schema import Schema
 from merlin_arrow.table.column import Column
 from merlin_arrow.table.construct import read_any, table
 from merlin_arrow.table.groups import pairing
+from merlin_arrow.table.leaves import NUMBERS, unwrapped
 from merlin_arrow.table.offsets import checked_offsets
 from merlin_arrow.table.packing import Ragged
 from merlin_arrow.table.table import Table
 from merlin_arrow.table.transfer import FRAMES
 
-_NUMBERS = frozenset(map(np.dtype, "?bhiqBHIQefd"))
+_NOT_TENSORS = (list, tuple, dict, np.ndarray, Column, Table)
 
 
 def convert(
@@ -49,6 +50,8 @@ def convert(
         return getattr(found, f"to_{to.removeprefix('py')}")(copy=copy, detach=detach)
     target = get_backend(to)
     if not (options or nested or copy or detach) and schema is None and device is None:
+        plain = data if type(data) is dict else unwrapped(data)
+        data = plain if isinstance(plain, dict) else data
         try:
             if (result := _handed_over(data, target, copy)) is not None:
                 return result
@@ -57,7 +60,7 @@ def convert(
     found = _read(data, schema, nested).to(to, device, copy, detach)
     if isinstance(found, Table):
         return found.tensors(nested=nested, shared=copy is False, **options)
-    is_native = target.has_ragged and not isinstance(data, list | tuple) and backend_of(data)
+    is_native = target.has_ragged and not isinstance(data, _NOT_TENSORS) and backend_of(data)
     options.setdefault("ragged", "native" if is_native else "offsets")
     return _one_array(found, copy is False, **options)
 
@@ -87,22 +90,26 @@ def _handed_over(data: Any, target: Backend, copy: bool | None) -> Any:
     Building no columns and no schema makes this common case several times as fast.
     """
     adopt = target.adopt
-    if type(data) is not dict:
+    if not isinstance(data, dict):
         host = _plain(data, target)
         return None if host is None else adopt(host, copy)
     result, lengths = {}, set()
-    for name, key, levels in pairing(data):
-        host = _plain(data[key], target)
-        if host is None or type(name) is not str or (levels and (name in data)):
+    ragged, offsets_keys = pairing(data)
+    for key, array in data.items():
+        if key in offsets_keys:
+            continue
+        host = _plain(array, target)
+        if host is None or type(key) is not str:
             return None
         result[key], rows = adopt(host, copy), len(host)
-        checked = {}
-        for level in reversed(levels):
-            if (offsets := _plain(data[level], NUMPY)) is None:
-                return None
-            checked[level], rows = checked_offsets(offsets, rows, name, target), len(offsets) - 1
-        for level in levels:
-            result[level] = adopt(checked[level])
+        if key in ragged:
+            name, levels = ragged[key]
+            result.update(dict.fromkeys(levels))
+            for level in reversed(levels):
+                if name in data or (offsets := _plain(data[level], NUMPY)) is None:
+                    return None
+                result[level] = adopt(checked_offsets(offsets, rows, name, target))
+                rows = len(offsets) - 1
         lengths.add(rows)
     return result if len(lengths) == 1 else None
 
@@ -110,10 +117,11 @@ def _handed_over(data: Any, target: Backend, copy: bool | None) -> Any:
 def _plain(array: Array, target: Backend) -> HostArray | None:
     """The numpy view of a dense array of numbers that `target` can hold as they are."""
     if type(array) is not np.ndarray:
-        source = None if isinstance(array, list | tuple | np.ndarray) else backend_of(array)
+        source = None if isinstance(array, _NOT_TENSORS) else backend_of(array)
         if source is None or source is target or not source.is_plain(array):
             return None
         array = source.to_numpy(array)
     host: HostArray = array
-    dtype = host.dtype
-    return host if dtype in _NUMBERS and host.ndim and target.narrowed(dtype) is dtype else None
+    if host.dtype not in NUMBERS or (target.narrows and target.narrowed(host.dtype) != host.dtype):
+        return None
+    return host if host.ndim else None

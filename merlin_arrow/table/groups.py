@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from merlin_arrow.backends import backend_of
-from merlin_arrow.table.rows import Lists, Records
+from merlin_arrow.table.rows import Cells, Fields, Lists, Records
 from merlin_arrow.table.tensors import offsets_key
 
 
-def pairing(keys: Mapping[Any, Any]) -> list[tuple[Any, Any, tuple[str, ...]]]:
-    """For each column of a tensor dict: its name, its values' key and its offsets' keys."""
+def pairing(keys: Mapping[Any, Any]) -> tuple[dict[str, tuple[str, tuple[str, ...]]], set[str]]:
+    """The name and the offsets' keys for each key of ragged values; and all keys of offsets."""
     levels, used = {}, set()
-    for key in keys:
+    for key in () if isinstance(keys, Fields) else keys:
         if isinstance(key, str) and key.endswith("__values"):
             name = key.removesuffix("__values")
             found: tuple[str, ...] = ()
@@ -21,28 +21,31 @@ def pairing(keys: Mapping[Any, Any]) -> list[tuple[Any, Any, tuple[str, ...]]]:
                 found += (level,)
                 used.add(level)
             if found:
-                levels[key] = name, key, found
+                levels[key] = name, found
                 # A mask is shaped like the values, so it lies under the same offsets.
-                levels[f"{name}__mask"] = f"{name}__mask", f"{name}__mask", found
-    return [levels.get(key, (key, key, ())) for key in keys if key not in used]
+                levels[f"{name}__mask"] = f"{name}__mask", found
+    return levels, used
 
 
 def paired(data: Mapping[Any, Any]) -> list[tuple[Any, Any]]:
     """The columns of `data` by name, with `name__values` and `name__offsets` as one."""
-    columns = []
-    for name, key, offsets in pairing(data):
-        value = data[key]
+    (levels, used), columns = pairing(data), []
+    if not used:
+        return list(data.items())
+    for key, value in data.items():
+        name, offsets = levels.get(key, (key, ()))
         for level in reversed(offsets):
             value = Lists(value, data[level])
-        columns.append((name, value))
+        if key not in used:
+            columns.append((name, value))
     return columns
 
 
 def grouped(data: Any) -> Any:
     """`data` with each list or tuple of arrays, at any depth, marked as a group."""
-    if isinstance(data, Mapping):
+    if isinstance(data, Mapping) and not isinstance(data, Fields):
         return {key: grouped(value) for key, value in data.items()}
-    if not isinstance(data, list | tuple) or not _holds_columns(data):
+    if isinstance(data, Cells) or not isinstance(data, list | tuple) or not _holds_columns(data):
         return data
     if hasattr(data, "_asdict"):
         return grouped(data._asdict())

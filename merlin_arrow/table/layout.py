@@ -162,7 +162,11 @@ def take_rows(ops: Primitives, layout: Layout, indices: Array) -> Layout:
     if layout.offsets:
         starts = ops.take(layout.offsets[0], indices)
         offsets = ops.offsets(ops.take(layout.offsets[0][1:], indices) - starts)
-        child = take_rows(ops, items(ops, layout), ops.runs(starts, offsets))
+        child = items(ops, layout)
+        if child.offsets or child.is_opaque:
+            child = take_rows(ops, child, ops.runs(starts, offsets))
+        else:
+            child = child.map(lambda array: ops.take_runs(array, starts, offsets))
         masks = {slot: ops.take(mask, indices) for slot, mask in layout.row_masks().items()}
         return ragged(child, offsets, masks)
     taken = layout.map(lambda array: ops.take(array, indices))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Set
+from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -19,12 +20,15 @@ from merlin_arrow.table.column import Column
 from merlin_arrow.table.groups import is_arrow_producer, paired
 from merlin_arrow.table.layout import OWN, Layout, concat_rows, fixed, ragged
 from merlin_arrow.table.offsets import adopted_offsets
-from merlin_arrow.table.rows import Lists, Records, simplified
+from merlin_arrow.table.rows import Cells, Fields, Lists, Records, simplified
 from merlin_arrow.table.table import Table
 
 UNWRAPPERS: dict[str, Callable[[Any], Any]] = {}
 """By top-level module: turns that library's frames into dicts, and its series into arrays."""
 
+NUMBERS = frozenset(map(np.dtype, "?bhiqBHIQefd"))
+
+_numpy_schema = lru_cache(maxsize=4096)(ColumnSchema.plain)
 _COARSE_TIMES = {"Y": "D", "M": "D", "W": "D", "h": "s", "m": "s"}
 
 
@@ -34,18 +38,20 @@ def unwrapped(data: Any) -> Any:
         if unwrap := UNWRAPPERS.get(kind.__module__.partition(".")[0]):
             return unwrap(data)
     if isinstance(data, np.ndarray) and data.dtype.names:
-        return {name: data[name] for name in data.dtype.names}
+        return Fields({name: data[name] for name in data.dtype.names})
     return data
 
 
 def leaves(name: str, data: Any) -> list[Column]:
     """The column `name`, or the columns `name.field` if `data` holds records."""
-    if type(data) is np.ndarray and data.dtype.kind in "biuf" and data.dtype.isnative:
-        return [_dense(name, data, NUMPY)]
+    if type(data) is np.ndarray and data.dtype in NUMBERS and data.ndim:
+        return [Column(_numpy_schema(name, data.dtype, data.shape[1:]), Layout(data))]
     if isinstance(data, Column):
         return [_renamed(leaf, data.schema.name, name) for leaf in data.leaves()]
     if isinstance(data, Lists):
         return [_in_lists(leaf, data) for leaf in leaves(name, data.items)]
+    if isinstance(data, Cells):
+        return leaves(name, simplified(name, *data))
     if isinstance(data, Records):
         return _from_records(name, data)
     if isinstance(data, tuple):

@@ -60,6 +60,8 @@ def blank_value(schema: ColumnSchema, backend: Backend) -> Any:
     dtype = schema.dtype
     if dtype.kind == "null":
         return pa.scalar(None)
+    if not dtype.is_opaque:
+        return 0
     width = dtype.arrow.byte_width if dtype.name.startswith("fixed") else 0
     return fill_value(schema, backend, "\0" * width if dtype.kind in ("string", "binary") else 0)
 

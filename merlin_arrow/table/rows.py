@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import array
 import datetime
 import operator
 import sys
+from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from itertools import chain, compress, repeat
 from types import NoneType
 from typing import Any, NamedTuple
@@ -39,19 +42,32 @@ class Records(NamedTuple):
     present: HostArray | None = None
 
 
-def simplified(name: str, rows: Sequence[Any]) -> Any:
-    """`rows` as an array, or as the lists or records of something simpler."""
-    kinds = set(map(type, rows))
+class Fields(dict[Any, Any]):
+    """Columns whose names are only names: `a__values` does not pair up with `a__offsets`."""
+
+
+class Cells(NamedTuple):
+    """Rows whose types have been looked at already."""
+
+    rows: list[Any]
+    kinds: set[type]
+
+
+def simplified(name: str, rows: list[Any], kinds: set[type] | None = None) -> Any:
+    """`rows`, whose types are `kinds`, as an array or as lists or records of something simpler."""
+    kinds = kinds or set(map(type, rows))
     nulls = kinds & _null_types()
-    kinds -= nulls
+    kinds = kinds - nulls
+    if nulls <= {NoneType} and (quick := _lists_of_numbers(rows, kinds, bool(nulls))) is not None:
+        return quick
     holders = {kind: _holder(kind, rows) for kind in kinds}
     failure = None
     if not any(holders.values()) and nulls <= {NoneType}:
         try:
-            array = pa.array(rows)
+            arrow = pa.array(rows)
             # Arrow infers times from the first one, and then drops hours or nanoseconds.
-            if all(c.dtype.kind != "temporal" for c in infer_columns(pa.field(name, array.type))):
-                return array
+            if all(c.dtype.kind != "temporal" for c in infer_columns(pa.field(name, arrow.type))):
+                return arrow
         except (pa.ArrowException, TypeError, OverflowError) as error:
             failure = error
 
@@ -68,10 +84,37 @@ def simplified(name: str, rows: Sequence[Any]) -> Any:
     if kinds and all(issubclass(kind, Mapping) for kind in kinds):
         keys = dict.fromkeys(chain.from_iterable(kept))
         fields = {k: _spread(map(operator.methodcaller("get", k), kept), present) for k in keys}
-        return Records(fields, present=present)
+        return Records(Fields(fields), present=present)
     if any(holders.values()):
         kept = list(map(_on_host, repeat(name), kept))
     return _scalars(name, _spread(kept, present), kinds, isinstance(failure, OverflowError))
+
+
+def _lists_of_numbers(rows: list[Any], kinds: set[type], has_nulls: bool) -> Any:
+    """The two usual kinds of ragged rows, by the quickest exact route. None for any others."""
+    if kinds == {np.ndarray}:
+        kept = list(filter(partial(operator.is_not, None), rows)) if has_nulls else rows
+        dtype, *others = set(map(operator.attrgetter("dtype"), kept))
+        if others or dtype.kind not in "iuf" or dtype.itemsize > 8 or not dtype.isnative:
+            return None
+        try:
+            return pa.array(rows, pa.large_list(pa.from_numpy_dtype(dtype)))
+        except pa.ArrowException:  # they are not vectors
+            return None
+    if kinds != {list} or has_nulls:
+        return None
+    code = {int: "q", float: "d"}.get(type(next(chain.from_iterable(rows), None)))
+    if code is None:
+        return None
+    buffer = array.array(code)
+    try:
+        deque(map(buffer.fromlist, rows), maxlen=0)
+    except (TypeError, OverflowError):
+        return None
+    values = np.frombuffer(buffer, np.int64 if code == "q" else np.float64)
+    if code == "d" and np.count_nonzero(np.abs(values) >= 2.0**53):
+        return None  # among which there may be an integer that was rounded
+    return _lists(values, _lengths(rows), None)
 
 
 def _null_types() -> set[type]:
@@ -121,8 +164,8 @@ def _scalars(name: str, rows: list[Any], kinds: set[type], overflowed: bool) -> 
     if datetime.date in kinds and any(issubclass(kind, datetime.datetime) for kind in kinds):
         raise ConversionError(f"{name!r} mixes dates and datetimes", "Give one or the other.")
     try:
-        array = pa.array(rows, pa.uint64() if overflowed and kinds == {int} else None)
-        kind = array.type
+        arrow = pa.array(rows, pa.uint64() if overflowed and kinds == {int} else None)
+        kind = arrow.type
         if pa.types.is_timestamp(kind) or pa.types.is_duration(kind):
             is_moment = pa.types.is_timestamp(kind)
             finest = "nanosecond" if is_moment else "nanoseconds"  # of pandas' times
@@ -132,7 +175,7 @@ def _scalars(name: str, rows: list[Any], kinds: set[type], overflowed: bool) -> 
                 )
     except (pa.ArrowException, TypeError, OverflowError) as error:
         raise ConversionError(f"{name!r} cannot be read as a column: {error}") from error
-    return array
+    return arrow
 
 
 def _from_arrays(
@@ -165,7 +208,7 @@ def _joined(name: str, rows: Sequence[Array], backend: Backend) -> Any:
         if len(dtypes) == 1 and (ops := backend.primitives(rows)):
             return ops.concat(rows)
         joined = _joined(name, list(map(_on_host, repeat(name), rows)), NUMPY)
-        return backend.adopt(joined) if len(dtypes) == 1 else joined
+        return backend.adopt(joined) if len(dtypes) == 1 and joined.dtype != object else joined
     if np.ma.MaskedArray in set(map(type, rows)):
         return np.ma.concatenate(rows)  # type: ignore[no-untyped-call]
     if len(dtypes) > 1:

@@ -211,10 +211,8 @@ class Table(Traceable):
     ) -> Table:
         """Every column in the framework `backend`, or on a device. See `Column.to`."""
         target, device = destination(backend, device)
-        old = self.columns
-        new = [column.moved(target, device, copy, detach, non_blocking) for column in old]
-        is_same = all(a.schema is b.schema for a, b in zip(old, new, strict=True))
-        return Table(new, self.schema) if is_same else Table.unchecked(new)
+        new = [column.moved(target, device, copy, detach, non_blocking) for column in self.columns]
+        return Table.unchecked(new) if target and target.narrows else Table(new, self.schema)
 
     def pin_memory(self) -> Table:
         """Torch tensors in page-locked memory, if there is an accelerator to copy them to."""

@@ -140,7 +140,7 @@ class TensorPlan:
 
 
 def _needs_work(column: Column) -> bool:
-    return bool(column.layout.validity) or column.layout.is_opaque
+    return bool(column.layout.validity) or column.schema.dtype.is_opaque
 
 
 def tensor_dict(
@@ -165,7 +165,7 @@ def tensor_dict(
     arrays, count = {}, 0
     for output, column in zip(outputs, solid, strict=True):
         values, offsets, _ = column.layout
-        if column.layout.is_opaque:
+        if output.schema.dtype.is_opaque:
             rank = output.schema.shape.ragged_rank
             rows = offsets[rank].shape[0] - 1 if output.trailing else len(values)
             values = column.framework.from_opaque(values, (rows, *output.trailing), output.source)

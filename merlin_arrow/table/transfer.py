@@ -56,8 +56,6 @@ def from_host(layout: Layout, backend: Backend, name: str, copy: bool | None = N
             values = backend.adopt(values, copy)
         except CopyError as error:
             raise refused_copy(name, error.args[0]) from None
-    if not layout.offsets and not layout.validity:
-        return Layout(values)
     copy = copy or None  # copy=False speaks of the values alone
     return Layout(
         values,
@@ -104,7 +102,7 @@ def narrow_offsets(offsets: HostArray, backend: Backend, name: str) -> HostArray
 def narrowed_schema(schema: ColumnSchema, backend: Backend) -> ColumnSchema:
     """`schema` with the dtype that its values have in `backend`. Times keep their unit."""
     dtype = schema.dtype
-    if dtype.is_opaque or dtype.kind == "temporal":
+    if not backend.narrows or dtype.is_opaque or dtype.kind == "temporal":
         return schema
     stored = _narrowed(backend.name, dtype.name)
     return schema if stored == dtype.name else schema.with_dtype(stored)
