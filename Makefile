@@ -3,7 +3,7 @@ BIN := .venv/bin
 DATA ?= build/data
 BENCH ?=
 
-.PHONY: demo test test-slow lint format support-table bench bench-convert bench-frameworks bench-memory bench-peers clean
+.PHONY: demo test test-slow test-merlin lint format support-table bench bench-convert bench-files bench-frameworks bench-memory bench-peers clean
 
 # $(call environment,FOLDER,PIP ARGUMENTS)
 define environment
@@ -26,17 +26,27 @@ endef
 # Merlin's declared dependencies include GPU packages, so its CPU ones are named by hand.
 .venv-merlin/ready: benchmarks/requirements-merlin.txt
 	$(call environment,.venv-merlin,-r $<)
-	.venv-merlin/bin/pip install --quiet --no-deps merlin-core==23.8.0 merlin-dataloader==23.8.0
+	.venv-merlin/bin/pip install --quiet --no-deps merlin-core==23.8.0 merlin-dataloader==23.8.0 \
+		nvtabular==23.8.0
+	touch $@
+
+# Laid over the development environment, this has Merlin's objects and ours in one process.
+.venv-merlin/overlay/ready: .venv/ready .venv-merlin/ready
+	$(BIN)/pip install --quiet --upgrade --target $(@D) distributed==2024.7.1 pytz
+	$(BIN)/pip install --quiet --upgrade --target $(@D) --no-deps merlin-core==23.8.0 pandas==2.3.3
 	touch $@
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py
 
 test: .venv/ready
-	$(BIN)/pytest -q -m "not slow"
+	$(BIN)/pytest -q -m "not slow and not merlin"
 
 test-slow: .venv/ready
 	$(BIN)/pytest -q -m slow
+
+test-merlin: .venv-merlin/overlay/ready
+	$(BIN)/pytest -q -m merlin
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -56,6 +66,9 @@ bench: .venv/ready
 
 bench-convert: .venv/ready .venv-merlin/ready
 	$(BIN)/python -m benchmarks.convert .venv-merlin/bin/python $(BENCH)
+
+bench-files: .venv/ready .venv-merlin/ready
+	$(BIN)/python -m benchmarks.files $(DATA) .venv-merlin/bin/python $(BENCH)
 
 bench-frameworks: .venv/ready
 	$(BIN)/python -m benchmarks.epoch $(DATA) --frameworks numpy tensorflow jax --repeats 3 $(BENCH)

@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain
-from statistics import median
 from tempfile import TemporaryDirectory
 
 import numpy as np
@@ -15,23 +14,8 @@ import pyarrow as pa
 import torch
 
 import merlin_arrow as ma
-from benchmarks.epoch import row
-from benchmarks.merlin_table import numpy_dict, seconds
-
-Call = Callable[[], object]
-REPEATS = 7
-
-
-def interleaved(timers: dict[str, Callable[[], float]]) -> dict[str, float]:
-    """Median microseconds."""
-    rounds = [{name: timer() for name, timer in timers.items()} for _ in range(REPEATS)]
-    return {name: median(times[name] for times in rounds) * 1e6 for name in timers}
-
-
-def header(*cells: str) -> None:
-    print()
-    row(*cells)
-    row(*["---"] * len(cells))
+from benchmarks.merlin_table import numpy_dict
+from benchmarks.timing import Job, against_the_best, header, interleaved, row, seconds
 
 
 def against_merlin(python: str) -> None:
@@ -72,8 +56,7 @@ def sharing() -> None:
         row(f"{source} to {target}", *(f"{x:.1f}" for x in interleaved(timers).values()))
 
 
-def jobs(rows: int, seed: int) -> Iterator[tuple[str, Call, dict[str, Call]]]:
-    """A job, our call, and the plain ways to do it."""
+def jobs(seed: int, rows: int) -> Iterator[Job]:
     rng = np.random.default_rng(seed)
     lengths = rng.integers(0, 50, rows)
     offsets = np.append(0, lengths.cumsum())
@@ -132,22 +115,6 @@ def jobs(rows: int, seed: int) -> Iterator[tuple[str, Call, dict[str, Call]]]:
     yield "pandas numbers to torch", partial(ma.convert, frame, "torch"), plain
 
 
-def against_plain_code(seed: int) -> None:
-    header("Job", "Rows", "Ours, µs", "Best plain way", "Its µs", "Plain ÷ ours")
-    for rows in (256, 200_000):
-        for job, ours, plain in jobs(rows, seed):
-            took = interleaved({k: partial(seconds, x) for k, x in ({"": ours} | plain).items()})
-            best = min(plain, key=took.__getitem__)
-            row(
-                job,
-                f"{rows:,}",
-                f"{took['']:,.0f}",
-                best,
-                f"{took[best]:,.0f}",
-                f"{took[best] / took['']:.2f}",
-            )
-
-
 def import_time() -> None:
     code = "import pyarrow; from time import time; t = time(); import merlin_arrow; print(time()-t)"
     with TemporaryDirectory() as cache:  # for the bytecode that an installed package has
@@ -163,5 +130,5 @@ if __name__ == "__main__":
     args = parser.parse_args()
     against_merlin(args.merlin)
     sharing()
-    against_plain_code(args.seed)
+    against_the_best(partial(jobs, args.seed), (256, 200_000))
     import_time()

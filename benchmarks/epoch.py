@@ -10,6 +10,7 @@ from pathlib import Path
 from statistics import geometric_mean, median
 
 from benchmarks import workloads
+from benchmarks.timing import row
 
 OURS = ["ours", "ours_default"]
 LOOPS = ["pyarrow_loop", "polars_loop"]
@@ -31,10 +32,6 @@ def time_cell(
             seconds[name].append(float(reply))
         turns.rotate()
     return {name: median(times[1:]) for name, times in seconds.items()}
-
-
-def row(*cells: object) -> None:
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
 
 def compare(framework: str, folders: dict[str, Path], args: argparse.Namespace) -> None:

@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchmarks import workloads
-from benchmarks.epoch import row
+from benchmarks.timing import row
 
 MB = 1e6
 

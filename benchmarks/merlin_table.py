@@ -1,10 +1,10 @@
 """The dicts that conversion is timed on. Run as a module, it times Merlin's TensorTable on them."""
 
 import sys
-import timeit
-from collections.abc import Callable
 
 import numpy as np
+
+from benchmarks.timing import seconds
 
 
 def numpy_dict(ragged: int, rows: int = 4096, flat: int = 40) -> dict[str, np.ndarray]:
@@ -17,12 +17,6 @@ def numpy_dict(ragged: int, rows: int = 4096, flat: int = 40) -> dict[str, np.nd
         offsets = np.append(0, rng.integers(0, 40, rows).cumsum())
         data |= {f"r{i}__values": rng.integers(0, 10**6, offsets[-1]), f"r{i}__offsets": offsets}
     return data
-
-
-def seconds(call: Callable[[], object], budget: float = 0.03) -> float:
-    """The mean time of a call, over about `budget` seconds, after one that is not timed."""
-    number = max(1, int(budget / timeit.timeit(call, number=1)))
-    return timeit.timeit(call, number=number) / number
 
 
 if __name__ == "__main__":

@@ -18,7 +18,16 @@ from merlin_arrow.schema import ColumnSchema, Dimension, Domain, DType, Schema, 
 from merlin_arrow.table import Column, Table, column, concat, convert, table
 
 if TYPE_CHECKING:
-    from merlin_arrow.pipeline import Dataset, Loader, TensorSpec, read_parquet
+    from merlin_arrow.pipeline import (
+        Dataset,
+        Loader,
+        TensorSpec,
+        Vocabulary,
+        read_ipc,
+        read_parquet,
+        write_ipc,
+        write_parquet,
+    )
 
 __version__ = "0.1.0"
 
@@ -44,12 +53,16 @@ __all__ = [
     "Table",
     "Tags",
     "TensorSpec",
+    "Vocabulary",
     "available_backends",
     "column",
     "concat",
     "convert",
+    "read_ipc",
     "read_parquet",
     "table",
+    "write_ipc",
+    "write_parquet",
 ]
 
 

@@ -26,7 +26,7 @@ def test_a_spark_folder(tmp_path, pattern):
     write(tmp_path / "part-00001-c000.snappy.parquet", {"id": [1]})
     write(tmp_path / "_temporary" / "0" / "part-00002.parquet", {"id": [2]})
     for name in ["_SUCCESS", ".000000_0.crc", "README.md", "schema.pbtxt", "SHA256SUMS", "a.md5"]:
-        (tmp_path / name).write_text("not data")
+        (tmp_path / name).write_text("# not data")
     assert read(tmp_path / pattern) == {"id": [0, 1]}
 
 

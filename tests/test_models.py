@@ -64,6 +64,13 @@ def test_verbs_give_the_same_compiled(verb, framework):
         assert {column.backend for column in result.columns} == {framework}
 
 
+@pytest.mark.parametrize("name", ["x", "h", "g"])
+def test_a_column_passes_through_too(name, framework):
+    column = features(framework)[name]
+    result = COMPILERS[framework](lambda given: given)(column)
+    assert (result.schema, result.to_pylist()) == (column.schema, column.to_pylist())
+
+
 @pytest.mark.parametrize("framework", ["jax", "tensorflow"])
 def test_new_row_lengths_are_not_traced_again(framework):
     seen = []

@@ -32,9 +32,9 @@ def test_nvtabular_output(name, backend):
     batches = list(dataset.shuffle().batch(128).loader(backend, mask=dataset.schema.column_names))
     table = dataset.collect()
     for column, facts in expected["columns"].items():
-        checksum, is_list = facts["checksum"], dataset.schema[column].is_list
+        checksum, is_list = facts["checksum"], dataset.schema[column].is_ragged
         key = f"{column}__values" if is_list else column
-        values = np.concatenate([batch[key] for batch in batches]).tolist()
+        values = np.concatenate([batch[key] for batch in batches]).ravel().tolist()
         present = np.concatenate([batch[f"{column}__mask"] for batch in batches])
         if checksum.get("sum_of", "").startswith("utf8"):
             values = [len(text if isinstance(text, bytes) else text.encode()) for text in values]

@@ -175,7 +175,7 @@ def test_padding_is_the_same_with_and_without_the_kernel(side, monkeypatch):
     for size in (4, 8):
         expected = padded_rows([row.tolist() for row in rows], kind, [size], side, "keep_last")
         for use_kernel in (True, False):
-            monkeypatch.setattr(numpy_backend, "_worth_a_kernel", lambda _, use=use_kernel: use)
+            monkeypatch.setattr(numpy_backend, "worth_a_kernel", lambda _, use=use_kernel: use)
             padded = ma.table({"x": rows}).pad(size, side=side, truncate="keep_last")
             assert padded["x"].to_pylist() == [row for row, _ in expected]
 

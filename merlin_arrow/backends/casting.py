@@ -10,18 +10,20 @@ from numpy.typing import NDArray
 from merlin_arrow.backends.memory import aligned_copy
 
 
-def checked_cast(values: NDArray[Any], dtype: np.dtype[Any]) -> tuple[NDArray[Any], int | None]:
+def checked_cast(
+    values: NDArray[Any], dtype: np.dtype[Any], exact: bool = False
+) -> tuple[NDArray[Any], int | None]:
     """`values` as `dtype`, and the flat position of the first value lost, if any.
 
-    A float may round to a narrower float, but not overflow. All else must be exact.
+    Unless `exact`, a float may round to a narrower float, but not overflow. All else must be exact.
     """
     with np.errstate(all="ignore"):
         cast = aligned_copy(values, dtype)
-        lost = _lost(values, cast) if values.size else None
+        lost = _lost(values, cast, exact) if values.size else None
     return cast, int(lost.argmax()) if lost is not None and lost.any() else None
 
 
-def _lost(values: NDArray[Any], cast: NDArray[Any]) -> Any:
+def _lost(values: NDArray[Any], cast: NDArray[Any], exact: bool) -> Any:
     from_integer, to_integer = values.dtype.kind in "biu", cast.dtype.kind in "biu"
     if from_integer and to_integer:
         low, high = _bounds(cast.dtype)
@@ -29,6 +31,9 @@ def _lost(values: NDArray[Any], cast: NDArray[Any]) -> Any:
             return None
         return (values < low) | (values > high)
     if not from_integer and not to_integer:
+        if exact:
+            changed = cast != values
+            return changed & (values == values) if changed.any() else None
         infinite = np.isinf(cast)
         return infinite & np.isfinite(values) if infinite.any() else None
     integers, floats = (values, cast) if from_integer else (cast, values)

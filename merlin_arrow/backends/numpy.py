@@ -18,7 +18,7 @@ _KERNEL_SIZE = 1 << 25
 _done_without_kernels = 0
 
 
-def _worth_a_kernel(size: int) -> bool:
+def worth_a_kernel(size: int) -> bool:
     global _done_without_kernels
     _done_without_kernels += int(size)
     # A worker never starts the import: a fork in the middle of it would leave the child stuck.
@@ -36,7 +36,7 @@ class HostPrimitives(Primitives):
         return array.take(indices, axis=0, out=out, mode="clip")
 
     def take_runs(self, array: Array, starts: Array, offsets: Array) -> Array:
-        if not array.flags.c_contiguous or not _worth_a_kernel(offsets[-1]):
+        if not array.flags.c_contiguous or not worth_a_kernel(offsets[-1]):
             return super().take_runs(array, starts, offsets)
         from merlin_arrow.backends.scatter import gather_runs
 
@@ -59,7 +59,7 @@ class HostPrimitives(Primitives):
 
     def stack(self, columns: Sequence[Array]) -> Array:
         shape = (len(columns[0]), len(columns))
-        if not _worth_a_kernel(shape[0] * shape[1]):
+        if not worth_a_kernel(shape[0] * shape[1]):
             return np.stack(columns, axis=1, out=empty(shape, columns[0].dtype))
         from merlin_arrow.backends.scatter import interleave
 
@@ -67,7 +67,7 @@ class HostPrimitives(Primitives):
 
     def padded(self, array: Array, runs: Placement, size: int, fill: Any) -> Array:
         out = empty((len(runs.starts), size, *array.shape[1:]), array.dtype)
-        if _worth_a_kernel(out.size):
+        if worth_a_kernel(out.size):
             from merlin_arrow.backends.scatter import pad_into
 
             return pad_into(out, array, runs, fill)

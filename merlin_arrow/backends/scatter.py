@@ -9,6 +9,7 @@ import numpy as np
 
 from merlin_arrow.backends import kernels
 from merlin_arrow.backends.base import HostArray
+from merlin_arrow.backends.hashing import HashTable as HashTable
 from merlin_arrow.backends.memory import address, empty
 from merlin_arrow.backends.primitives import Placement
 

@@ -103,7 +103,8 @@ class TorchBackend(Backend):
         return self.lib.from_numpy(host)
 
     def is_traced(self, array: Array) -> bool:
-        return _is_traced(self.lib, array)
+        # Inside torch.func's transforms a tensor has values, but no memory to show for them.
+        return _is_traced(self.lib, array) or bool(self.lib._C._are_functorch_transforms_active())
 
     def split_ragged(self, array: Array) -> tuple[Array | list[Array], list[Level]] | None:
         torch = self.lib

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from merlin_arrow.backends.base import import_framework
+from merlin_arrow.backends.memory import address
 from merlin_arrow.errors import ConversionError, SchemaError
 from merlin_arrow.table.column import Column
 from merlin_arrow.table.layout import OWN
@@ -27,7 +28,7 @@ def unwrap(data: Any) -> Any:
     if isinstance(data, pd.MultiIndex):
         return _columns(data.to_frame(index=False))
     if isinstance(data, pd.Series | pd.Index | pd.api.extensions.ExtensionArray):
-        return _values(pd, data)
+        return _values(pd, data.copy(deep=False) if isinstance(data, pd.Series) else data)
     return data
 
 
@@ -60,6 +61,7 @@ def _named_values(pd: Any, series: Any, name: str) -> Any:
 
 
 def _values(pd: Any, series: Any) -> Any:
+    """`series` is ours alone. While it is alive, pandas copies its memory before writing to it."""
     dtype = series.dtype
     if isinstance(dtype, np.dtype | pd.SparseDtype) and dtype.kind not in "Mm":
         host = np.asarray(getattr(series, "values", series))
@@ -70,13 +72,18 @@ def _values(pd: Any, series: Any) -> Any:
                 # Among objects, NaN stands for a missing row.
                 return np.where(pd.isna(host), np.array(None), host).tolist()
             return Cells(rows, kinds)
-        host = host.view()
-        host.flags.writeable = False
-        return host
+        interface = host.__array_interface__ | {"data": (address(host), True)}
+        return np.asarray(SimpleNamespace(__array_interface__=interface, owners=(host, series)))
     try:
         array = pa.array(series)
     except pa.ArrowException as error:
         raise ConversionError(f"pandas' {dtype} cannot be read: {error}") from error
+    if isinstance(array, pa.NumericArray):
+        validity, data = array.buffers()
+        claimed = pa.foreign_buffer(data.address, data.size, (data, series))
+        array = pa.Array.from_buffers(
+            array.type, len(array), [validity, claimed], offset=array.offset
+        )
     # Through the C interface the buffers are read-only, so no write can reach the frame.
     chunks = array if isinstance(array, pa.ChunkedArray) else pa.chunked_array([array])
     return SimpleNamespace(__arrow_c_stream__=chunks.__arrow_c_stream__)
@@ -84,9 +91,7 @@ def _values(pd: Any, series: Any) -> Any:
 
 def check_alignment(data: Mapping[Any, Any]) -> None:
     """Refuse series that pandas would pair by label, and we by position, with different results."""
-    if (pd := sys.modules.get("pandas")) is None:
-        return
-    series = [(name, value.index) for name, value in data.items() if isinstance(value, pd.Series)]
+    series = [(name, x.index) for name, x in data.items() if hasattr(x, "iloc") and x.ndim == 1]
     for name, index in series[1:]:
         first, labels = series[0]
         if len(index) == len(labels) and not index.equals(labels) and index.isin(labels).all():

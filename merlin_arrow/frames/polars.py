@@ -13,7 +13,7 @@ from merlin_arrow.errors import ConversionError
 from merlin_arrow.schema import ColumnSchema
 from merlin_arrow.table.column import Column
 from merlin_arrow.table.rows import Fields
-from merlin_arrow.table.table import Table
+from merlin_arrow.table.table import Record, Table
 
 
 def unwrap(data: Any) -> Any:
@@ -32,20 +32,23 @@ def unwrap(data: Any) -> Any:
 def to_frame(table: Table, copy: bool | None, detach: bool) -> Any:
     pl = import_framework("polars")
     arrow = Table([_held(leaf) for leaf in table.columns]).to_arrow(copy=copy, detach=detach)
-    columns = []
-    for name, array in zip(arrow.column_names, arrow.columns, strict=True):
-        try:
-            columns.append(pl.Series(name, array))
-        except pl.exceptions.PolarsError as error:
-            reason = str(error).partition("\n")[0].rstrip(".")
-            raise ConversionError(f"polars cannot hold {name!r}: {reason}") from error
+    columns = map(_series, arrow.column_names, arrow.columns)
     return pl.DataFrame({series.name: series for series in columns})
 
 
 def to_series(column: Column, copy: bool | None, detach: bool) -> Any:
-    leaves = column.leaves()
-    alone = [leaf.described(leaf.schema.evolve(parents=())) for leaf in leaves if leaf is column]
-    return to_frame(Table(alone or leaves), copy, detach).to_series()
+    held = [_held(leaf) for leaf in column.leaves()]
+    whole = Record(column.schema.name, Table(held)) if isinstance(column, Record) else held[0]
+    return _series(column.schema.name, whole.to_arrow(copy=copy, detach=detach))
+
+
+def _series(name: str, array: pa.Array | pa.ChunkedArray) -> Any:
+    pl = import_framework("polars")
+    try:
+        return pl.Series(name, array)
+    except pl.exceptions.PolarsError as error:
+        reason = str(error).partition("\n")[0].rstrip(".")
+        raise ConversionError(f"polars cannot hold {name!r}: {reason}") from error
 
 
 def _held(column: Column) -> Column:

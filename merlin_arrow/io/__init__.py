@@ -1,6 +1,8 @@
-"""Finding, describing and decoding data files."""
+"""Finding, describing, decoding and writing files."""
 
+from merlin_arrow.io.ipc import IpcReader, IpcSource
 from merlin_arrow.io.parquet import ParquetSource
 from merlin_arrow.io.reader import Piece, Reader
+from merlin_arrow.io.source import Source
 
-__all__ = ["ParquetSource", "Piece", "Reader"]
+__all__ = ["IpcReader", "IpcSource", "ParquetSource", "Piece", "Reader", "Source"]

@@ -11,7 +11,8 @@ import pyarrow as pa
 from merlin_arrow.errors import DataError
 from merlin_arrow.io import polars_decoder
 from merlin_arrow.io.footer import File, reading
-from merlin_arrow.io.parquet import ParquetSource, RowGroup
+from merlin_arrow.io.parquet import ParquetSource
+from merlin_arrow.io.source import RowGroup
 from merlin_arrow.schema.arrow import infer_columns
 from merlin_arrow.table.arrow_import import import_array
 from merlin_arrow.table.layout import Layout

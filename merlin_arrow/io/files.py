@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import takewhile
 from pathlib import Path
+from typing import NamedTuple
 
 from merlin_arrow.errors import DataError
 
@@ -23,16 +24,28 @@ _NOT_DATA = re.compile(
 _WILDCARD = re.compile(r"[*?[]")
 
 
-def find_files(paths: Paths) -> tuple[list[Path], Path]:
-    """The data files, and the folder below which their paths may name partitions.
+class Found(NamedTuple):
+    files: list[Path]
+    root: Path
+    """The folder below which the files' paths may name partitions."""
+    folders: frozenset[Path]
+    """Those that were asked for by name."""
 
-    A list keeps its order; the files of a folder or glob are sorted naturally.
-    """
+    def homes(self, file: Path) -> Iterator[Path]:
+        """The folders whose schema files would describe `file`, the nearest first."""
+        for folder in file.parents:
+            yield folder
+            if "=" not in folder.name and self.folders.isdisjoint(folder.parents):
+                return
+
+
+def find_files(paths: Paths) -> Found:
+    """The data files. A list keeps its order; those of a folder or glob are sorted naturally."""
     given = [paths] if isinstance(paths, str | os.PathLike) else paths
     listed = sorted(given, key=_natural) if isinstance(given, set | frozenset) else list(given)
     if not listed:
         raise ValueError("No paths were given")
-    files, roots = [], []
+    files, roots, folders = [], [], set[Path]()
     for text in listed:
         if not os.fspath(text):
             raise FileNotFoundError(errno.ENOENT, "The path is empty", text)
@@ -45,7 +58,8 @@ def find_files(paths: Paths) -> tuple[list[Path], Path]:
             )
         files += found
         roots.append(root)
-    return files, Path(os.path.commonpath(roots))
+        folders.update([path] if root == path else ())
+    return Found(files, Path(os.path.commonpath(roots)), frozenset(folders))
 
 
 def _expand(path: Path) -> tuple[list[Path], Path]:
@@ -73,7 +87,7 @@ def _expand(path: Path) -> tuple[list[Path], Path]:
     return sorted(found, key=_natural), root
 
 
-def _skipped(name: str, is_folder: bool) -> bool:
+def is_skipped(name: str, is_folder: bool) -> bool:
     if is_folder:
         return name.startswith(".") or (name.startswith("_") and "=" not in name)
     return name.startswith(("_", ".")) or bool(_NOT_DATA.fullmatch(name))
@@ -82,7 +96,7 @@ def _skipped(name: str, is_folder: bool) -> bool:
 def _skipped_match(root: Path, match: Path, pattern: Path) -> bool:
     """Whether a wildcard matched a name that a folder's listing would skip."""
     return any(
-        path.name not in pattern.parts and _skipped(path.name, (root / path).is_dir())
+        path.name not in pattern.parts and is_skipped(path.name, (root / path).is_dir())
         for path in (match, *match.parents[:-1])
     )
 
@@ -94,7 +108,7 @@ def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
     with os.scandir(folder) as listing:
         entries = [(entry.name, entry.is_dir()) for entry in listing]
     for name, is_folder in entries:
-        if not _skipped(name, is_folder):
+        if not is_skipped(name, is_folder):
             yield from _walk(folder / name, (*above, real)) if is_folder else [folder / name]
 
 

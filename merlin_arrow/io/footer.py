@@ -17,8 +17,9 @@ import pyarrow.parquet as pq
 from merlin_arrow.errors import DataError, Error
 from merlin_arrow.schema import ColumnSchema
 from merlin_arrow.schema.arrow import infer_columns
+from merlin_arrow.schema.formats.arrow_field import KEY
 
-_UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
+UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
 # A parsed footer takes several times its stored size, so only this much of them is kept.
 _KEPT_FOOTER_BYTES = 8 << 20
 _SIGNATURE_BYTES = 28
@@ -37,7 +38,7 @@ class FileSchema:
     """The columns of a file. Files that follow each other with equal schemas share one."""
 
     def __init__(self, arrow: pa.Schema, parquet: pq.ParquetSchema) -> None:
-        self.arrow = arrow.remove_metadata()
+        self.arrow = _ours_only(arrow)
         self.columns: dict[str, Stored] = {}
         self.inferred: dict[str, list[ColumnSchema]] = {}
         self.paths = [parquet.column(i).path for i in range(len(parquet))]
@@ -47,17 +48,23 @@ class FileSchema:
             leaves = infer_columns(field)
             if field.name in self.columns:
                 raise DataError(f"Two columns are named {field.name!r}", "Rename one of them.")
-            if not _UNNAMED_INDEX.fullmatch(field.name):
+            if not UNNAMED_INDEX.fullmatch(field.name):
                 indices = {leaf.name: first + i for i, leaf in enumerate(leaves)}
                 self.columns[field.name] = Stored(field, position, indices)
                 self.inferred[field.name] = leaves
             first += len(leaves)
 
     def describes(self, arrow: pa.Schema, parquet: pq.ParquetSchema) -> bool:
-        return bool(self.arrow.equals(arrow)) and all(
+        return bool(self.arrow.equals(_ours_only(arrow), check_metadata=True)) and all(
             (column := parquet.column(i)).path == path and column.physical_type == physical
             for i, (path, physical) in enumerate(zip(self.paths, self.physical_types, strict=True))
         )
+
+
+def _ours_only(arrow: pa.Schema) -> pa.Schema:
+    """Without other programs' metadata, which may differ for each file."""
+    ours = (arrow.metadata or {}).get(KEY)
+    return arrow.remove_metadata() if ours is None else arrow.with_metadata({KEY: ours})
 
 
 @dataclass(slots=True, eq=False)
@@ -73,8 +80,13 @@ class File:
     """Columns that are not stored: a pandas range index, or a partition's value."""
 
     def check_unchanged(self) -> None:
-        if _stamp(self.path) != self.stamp:
+        if file_stamp(self.path) != self.stamp:
             raise DataError("The file changed after it was opened", "Call read_parquet again.")
+
+    def fields(self) -> list[pa.Field]:
+        derived = [name for name in self.derived if name not in self.schema.columns]
+        stored = [column.field for column in self.schema.columns.values()]
+        return stored + [pa.field(name, self.type_of(name)) for name in derived]
 
     def type_of(self, name: str) -> pa.DataType | None:
         if name in self.schema.columns:
@@ -85,7 +97,7 @@ class File:
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(path: Path, format: str = "parquet") -> Iterator[None]:
     """Report any failure to read as a `DataError` that names `path`."""
     try:
         yield
@@ -96,12 +108,12 @@ def reading(path: Path) -> Iterator[None]:
         raise
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         raise DataError(
-            f"{path} cannot be read as parquet: {str(error).strip().rstrip('.')}",
+            f"{path} cannot be read as {format}: {str(error).strip().rstrip('.')}",
             "Restore the file, or move it out of the data set.",
         ) from error
 
 
-def _stamp(path: Path) -> tuple[int, int]:
+def file_stamp(path: Path) -> tuple[int, int]:
     status = os.stat(path)
     return status.st_size, status.st_mtime_ns
 
@@ -134,7 +146,7 @@ class Footers:
     def describe(self, path: Path, previous: File | None) -> File:
         """Read the footer of `path`."""
         with reading(path):
-            stamp, reader = _stamp(path), _open(path, None)
+            stamp, reader = file_stamp(path), _open(path, None)
             footer, arrow = reader.metadata, reader.schema_arrow
             _refuse_encrypted(path, footer)
             # Some writers get the footer's total wrong, so rows are counted by row group.

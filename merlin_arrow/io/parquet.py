@@ -2,67 +2,52 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator
 from functools import cached_property
-from itertools import accumulate
 from pathlib import Path
-from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from merlin_arrow.errors import SchemaError
 from merlin_arrow.io.files import Paths, find_files
 from merlin_arrow.io.footer import File, Footers, reading
 from merlin_arrow.io.pages import mean_dictionary_entry
 from merlin_arrow.io.partitions import partition_columns
-from merlin_arrow.schema import ColumnSchema, Schema
-from merlin_arrow.schema.arrow import common_type, infer_columns
+from merlin_arrow.io.reconcile import reconcile
+from merlin_arrow.io.source import RowGroup, Source, row_groups
+from merlin_arrow.schema import ColumnSchema
 from merlin_arrow.schema.schema import Names
 
-_SAMPLED_GROUPS = 8
 
-
-class RowGroup(NamedTuple):
-    file: File
-    number: int
-    first_row: int
-    rows: int
-
-
-class ParquetSource:
+class ParquetSource(Source):
     """The footers of a data set, read and reconciled. Decodes nothing."""
 
     def __init__(self, paths: Paths, columns: Names | None = None) -> None:
-        found, root = find_files(paths)
+        self.found = find_files(paths)
         self.footers = Footers()
         described: list[File] = []
-        for path in found:
+        for path in self.found.files:
             described.append(self.footers.describe(path, described[-1] if described else None))
         # Writers guess the types of a file without rows, so it has no say unless all are so.
         self.files = [file for file in described if any(file.group_rows)] or described[:1]
-        _add_partitions(self.files, root)
-        self.groups = [
-            RowGroup(file, number, first, rows)
-            for file in self.files
-            for number, (first, rows) in enumerate(
-                zip(accumulate(file.group_rows, initial=0), file.group_rows, strict=False)
-            )
-            if rows
-        ]
-        self.fields = _reconcile(self.files, columns)
-        """The type that each selected top-level column has across all files."""
-        leaves = Schema(leaf for field in self.fields.values() for leaf in infer_columns(field))
-        self.schema = leaves if columns is None else leaves.select(columns)
+        kept = [file.path for file in self.files]
+        values = partition_columns(kept, self.found.root, self.files[0].schema.columns)
+        self.partitions = list(values)
+        for number, file in enumerate(self.files):
+            file.derived |= {name: column[number] for name, column in values.items()}
+        self.groups = [x for file in self.files for x in row_groups(file, file.group_rows)]
+        distinct: dict[tuple[object, ...], File] = {}
+        for file in self.files:
+            distinct.setdefault((file.schema, *file.derived), file)
+        fields = {file.path: file.fields() for file in distinct.values()}
+        self.fields, self.schema = reconcile(fields, columns)
+
+    def headers(self) -> Iterator[tuple[Path, pa.Schema]]:
+        return ((file.path, file.schema.arrow) for file in self.files)
 
     @cached_property
     def row_bytes(self) -> dict[str, float]:
-        """Estimated decoded bytes a row for every leaf, selected or not.
-
-        The default window, and so the row order, depends on this: it must stay a function of
-        the files alone.
-        """
-        sample = self.groups[:: max(1, -(-len(self.groups) // _SAMPLED_GROUPS))]
+        sample = self.sampled_groups()
         totals: dict[str, int] = {}
         for group in sample:
             with reading(group.file.path):
@@ -70,10 +55,6 @@ class ParquetSource:
                     totals[name] = totals.get(name, 0) + size
         rows = sum(group.rows for group in sample)
         return {name: size / rows for name, size in totals.items()}
-
-    def weights(self, names: Collection[str]) -> dict[str, float]:
-        """`row_bytes` of `names`, with a guess for any that the sampled files lack."""
-        return {name: self.row_bytes.get(name, 8) for name in names}
 
     def _decoded_bytes(self, group: RowGroup) -> dict[str, int]:
         file = group.file
@@ -121,51 +102,3 @@ def _value_bytes(path: Path, leaf: ColumnSchema, chunk: pq.ColumnChunkMetaData) 
             repeated = count * mean_dictionary_entry(file, chunk)
         return 8 * count + max(repeated, int(chunk.total_uncompressed_size))
     return count * (1 if leaf.dtype.kind in ("bool", "null") else int(leaf.dtype.arrow.byte_width))
-
-
-def _add_partitions(files: Sequence[File], root: Path) -> None:
-    paths = [file.path for file in files]
-    for name, values in partition_columns(paths, root, files[0].schema.columns).items():
-        for file, value in zip(files, values, strict=True):
-            file.derived[name] = value
-
-
-def _reconcile(files: Sequence[File], columns: Names | None) -> dict[str, pa.Field]:
-    """One field for each selected top-level column. Raises if the files disagree on one."""
-    firsts: dict[tuple[object, ...], File] = {}
-    for file in files:
-        firsts.setdefault((file.schema, *file.derived), file)
-    distinct = list(firsts.values())
-    fields: dict[str, tuple[pa.Field, File]] = {}
-    for file in distinct:
-        stored = (column.field for column in file.schema.columns.values())
-        for field in (*stored, *(pa.field(name, file.type_of(name)) for name in file.derived)):
-            if field.name not in fields or pa.types.is_null(fields[field.name][0].type):
-                fields[field.name] = field, file
-    names = list(fields)
-    if columns is not None:
-        leaves = Schema(leaf for field, _ in fields.values() for leaf in infer_columns(field))
-        names = list(dict.fromkeys(leaf.root for leaf in leaves.select(columns)))
-    return {name: _common_field(*fields[name], distinct) for name in names}
-
-
-def _common_field(field: pa.Field, witness: File, files: Sequence[File]) -> pa.Field:
-    name, remedy = field.name, "Rewrite one of the files, or leave the column out with columns=."
-    for file in files:
-        kind = file.type_of(name)
-        if kind is None:
-            raise SchemaError(
-                f"{name!r} is {witness.type_of(name)} in {witness.path}, "
-                f"but is missing from {file.path}",
-                remedy,
-            )
-        common = common_type(field.type, kind)
-        if common is None:
-            raise SchemaError(
-                f"{name!r} is {witness.type_of(name)} in {witness.path}, but {kind} in {file.path}",
-                remedy,
-            )
-        if common == kind != field.type:
-            witness = file
-        field = field.with_type(common)
-    return field

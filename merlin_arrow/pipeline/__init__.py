@@ -2,6 +2,17 @@
 
 from merlin_arrow.pipeline.dataset import Dataset
 from merlin_arrow.pipeline.loader import Loader, TensorSpec
-from merlin_arrow.pipeline.sources import read_parquet
+from merlin_arrow.pipeline.sinks import write_ipc, write_parquet
+from merlin_arrow.pipeline.sources import read_ipc, read_parquet
+from merlin_arrow.pipeline.vocabulary import Vocabulary
 
-__all__ = ["Dataset", "Loader", "TensorSpec", "read_parquet"]
+__all__ = [
+    "Dataset",
+    "Loader",
+    "TensorSpec",
+    "Vocabulary",
+    "read_ipc",
+    "read_parquet",
+    "write_ipc",
+    "write_parquet",
+]

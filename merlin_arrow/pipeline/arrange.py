@@ -37,7 +37,8 @@ def moves_whole(column: ColumnSchema, row_bytes: float) -> bool:
     return row_bytes <= (_SHORT_LIST_BYTES if column.is_ragged else _NARROW_ROW_BYTES)
 
 
-def in_order(chunks: Sequence[Layout]) -> Rows:
+def in_order(chunks: Sequence[Layout], owned: bool) -> Rows:
+    """Unless `owned`, read-only memory is handed on as it is."""
     starts = list(accumulate((chunk.rows(HOST) for chunk in chunks), initial=0))
 
     def rows(start: int, stop: int) -> Layout:
@@ -48,7 +49,9 @@ def in_order(chunks: Sequence[Layout]) -> Rows:
             for i in range(bisect_right(starts, start) - 1, bisect_left(starts, stop))
         )
         joined = concat_rows(HOST, *parts)
-        return joined.map(lambda array: array if array.flags.writeable else aligned_copy(array))
+        return joined.map(
+            lambda array: aligned_copy(array) if owned and not array.flags.writeable else array
+        )
 
     return rows
 

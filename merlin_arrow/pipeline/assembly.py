@@ -58,8 +58,9 @@ class Assembly:
             whole, first = self._plan.moved_whole, self._first_batch
             self._columns.update(arrange.permuted(columns, whole, self._permutation, first))
         else:
+            owned = self._finish is not None or not self._plan.source.is_mapped
             self._columns.update(
-                (c.name, arrange.in_order(chunks)) for c, chunks in columns.items()
+                (c.name, arrange.in_order(chunks, owned)) for c, chunks in columns.items()
             )
 
     def block(self, start: int, stop: int) -> Table:
@@ -69,7 +70,9 @@ class Assembly:
                 layout = self._columns[column.name](start, stop)
                 if start >= self._tail:
                     layout = concat_rows(HOST, layout, slice_rows(HOST, layout, 0, 0))
-                columns.append(Column(column, conform(layout, NUMPY, stored[column.name], column)))
+                exact = column.name in self._plan.exact
+                layout = conform(layout, NUMPY, stored[column.name], column, exact)
+                columns.append(Column(column, layout))
             table = Table(columns, schema)
             return self._finish(table) if self._finish else table
         except Error as error:

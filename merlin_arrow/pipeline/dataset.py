@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -55,18 +56,18 @@ class Dataset:
         """
         if self._plan.shuffle or self._plan.batch_size:
             raise ValueError("Call .shuffle() once, and before .batch().")
-        seed = _whole("seed", seed, least=None)
+        seed = whole_number("seed", seed, least=None)
         if window is None:
             return self._with(
                 shuffle=Shuffle(seed, self._plan.default_window(), DEFAULT_MIXED_GROUPS)
             )
-        return self._with(shuffle=Shuffle(seed, _whole("window", window)))
+        return self._with(shuffle=Shuffle(seed, whole_number("window", window)))
 
     def batch(self, size: int, drop_last: bool = False) -> Dataset:
         """Batches of exactly `size` rows, across file ends. The last is short, or dropped."""
         if self._plan.batch_size:
             raise ValueError("Call .batch() once.")
-        return self._with(batch_size=_whole("The batch size", size), drop_last=drop_last)
+        return self._with(batch_size=whole_number("The batch size", size), drop_last=drop_last)
 
     def prefetch(self, n: int, *, threads: int | None = None) -> Dataset:
         """Prepare at least `n` batches beyond the current window, in whole windows.
@@ -74,8 +75,8 @@ class Dataset:
         The default is 1, so one window is read ahead; 0 reads nothing until it is needed.
         `threads` defaults to the cores that the process may use.
         """
-        threads = self._plan.threads if threads is None else _whole("threads", threads)
-        return self._with(prefetch=_whole("The prefetch", n, least=0), threads=threads)
+        threads = self._plan.threads if threads is None else whole_number("threads", threads)
+        return self._with(prefetch=whole_number("The prefetch", n, least=0), threads=threads)
 
     def loader(
         self,
@@ -100,7 +101,7 @@ class Dataset:
     def tables(self, epoch: int = 0) -> Iterator[Table]:
         """Iterate in the order of `epoch`."""
         plan, size = self._plan, self._plan.batch_size
-        run = Run(plan, plan.windows(_whole("epoch", epoch, least=0)))
+        run = Run(plan, plan.windows(whole_number("epoch", epoch, least=0)))
         if size is None:
             return Iteration(run, run.tables())
         tables = whole_batches(run.tables(), size, plan.drop_last)
@@ -111,11 +112,20 @@ class Dataset:
 
     def collect(self) -> Table:
         """All the rows of epoch 0, in memory."""
-        parts = list(self._with(batch_size=None))
-        if not parts:
-            nothing = pa.schema(self._plan.source.fields.values()).empty_table()
-            return table(nothing, self.schema).select(self.schema.column_names)
-        return concat(parts).slice(0, self.num_rows)
+        return Table(concat(self.blocks()).columns, self.schema)
+
+    def blocks(self) -> Generator[Table, None, None]:
+        """The rows of epoch 0 in tables of whatever size is quickest. There is at least one."""
+        left, plan = self.num_rows, replace(self._plan, batch_size=None)
+        if not left:
+            nothing = pa.schema(plan.source.fields.values()).empty_table()
+            yield table(nothing, self.schema).select(self.schema.column_names)
+            return
+        with closing(Run(plan, plan.windows(0))) as run:
+            for block in run.tables():
+                yield block if len(block) <= left else block.slice(0, left)
+                if (left := left - len(block)) <= 0:
+                    return
 
     def __repr__(self) -> str:
         return f"<Dataset of {self.num_rows:,} rows and {len(self.schema):,} columns>"
@@ -124,7 +134,7 @@ class Dataset:
         return Dataset(replace(self._plan, **changes))
 
 
-def _whole(what: str, value: Any, least: int | None = 1) -> int:
+def whole_number(what: str, value: Any, least: int | None = 1) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{what} must be an integer, not {value!r}")
     if least is not None and value < least:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from functools import partial
@@ -14,8 +14,8 @@ from typing import Any
 
 from merlin_arrow.backends.memory import release_unused
 from merlin_arrow.errors import Error
-from merlin_arrow.io import Reader
-from merlin_arrow.io.decoder import Chunk, Cursor
+from merlin_arrow.io.decoder import Chunk, Cursor, Decoder
+from merlin_arrow.io.ipc import IpcReader
 from merlin_arrow.io.reader import JOB_BYTES, bundled
 from merlin_arrow.pipeline.assembly import Assembly, Finish
 from merlin_arrow.pipeline.order import Window
@@ -70,7 +70,7 @@ class Run:
         if plan.shuffle:
             load_kernels()
         self._plan, self._windows, self._finish = plan, iter(windows), finish
-        self._reader = Reader(plan.source, plan.schema, plan.shuffle and plan.shuffle.window)
+        self._reader = plan.reader()
         self._step = _block_rows(plan)
         self._workers = Workers(plan.thread_count)
         self._blocks: deque[_Block] = deque()
@@ -119,11 +119,12 @@ class Run:
 
     def _start(self, window: Window) -> None:
         assembly, submit = Assembly(self._plan, window, self._finish), self._workers.submit
-        size = window.rows * sum(decoder.row_bytes for decoder in self._reader.bundles)
+        bundles: Sequence[Decoder | IpcReader] = self._reader.bundles
+        size = window.rows * sum(decoder.row_bytes for decoder in bundles)
         before = [submit(assembly.prepare, (window.start, _PREPARE)), *self._last_joins]
         self._cursor_tasks = {c: t for c, t in self._cursor_tasks.items() if not t.done()}
         joins = []
-        for bundle, decoder in enumerate(self._reader.bundles):
+        for bundle, decoder in enumerate(bundles):
             decodes, results = self._decode(window, bundle, in_turn=size > _LARGE_WINDOW_BYTES)
             count = math.ceil(window.rows * decoder.row_bytes / JOB_BYTES)
             for names in bundled(self._plan.source.weights(decoder.names), count):

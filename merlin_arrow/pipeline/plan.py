@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from merlin_arrow.io import ParquetSource
+from merlin_arrow.io import IpcReader, IpcSource, ParquetSource, Reader, Source
 from merlin_arrow.pipeline import order
 from merlin_arrow.pipeline.arrange import moves_whole
 from merlin_arrow.pipeline.order import Shuffle, Window
@@ -19,9 +19,11 @@ _SEQUENTIAL_BYTES_PER_THREAD = 16 << 20
 
 @dataclass(frozen=True)
 class Plan:
-    source: ParquetSource
+    source: Source
     schema: Schema
     """The selected columns, as they are delivered."""
+    exact: frozenset[str] = frozenset()
+    """Those whose dtype comes from a stored schema, and so may not round a value."""
     shuffle: Shuffle | None = None
     batch_size: int | None = None
     drop_last: bool = False
@@ -49,6 +51,12 @@ class Plan:
         return frozenset(
             n for n, size in weights.items() if moves_whole(self.source.schema[n], size)
         )
+
+    def reader(self) -> Reader | IpcReader:
+        if isinstance(self.source, IpcSource):
+            return IpcReader(self.source, self.schema)
+        assert isinstance(self.source, ParquetSource)
+        return Reader(self.source, self.schema, self.shuffle and self.shuffle.window)
 
     def default_window(self) -> int:
         """Over all columns of the files, so that selecting some never changes the order."""

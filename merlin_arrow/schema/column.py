@@ -55,6 +55,12 @@ class ColumnSchema:
     """The records around this column, outermost first, by which export rebuilds them."""
     root_kind: str = field(compare=False)
     """ "list" or "tuple" if the table itself was given as one, else "struct"."""
+    doubt: str | None = field(compare=False)
+    """What the file that gave the dtype could not say of it: "sign", or also "width"."""
+    tfmd: bytes = field(compare=False)
+    """The TensorFlow Metadata that was read with it and means nothing to us, kept for writing."""
+    home: str | None = field(compare=False)
+    """The folder that it was read from, near which its `cat_path` is looked for."""
     origin: pa.Field | None = field(compare=False)
     """The Arrow field that it came from, whose flavours of list and string export restores."""
 
@@ -82,6 +88,9 @@ class ColumnSchema:
                 properties=freeze(given),
                 parents=(),
                 root_kind="struct",
+                doubt=None,
+                tfmd=b"",
+                home=None,
                 origin=None,
             )
             _check_domain(self.properties.get("domain"))
@@ -160,16 +169,10 @@ class ColumnSchema:
         return self if name == self.name else self.evolve(name=name, parents=())
 
     def with_dtype(self, dtype: Any) -> ColumnSchema:
-        return self.evolve(dtype=DType(dtype))
+        return self.evolve(dtype=DType(dtype), doubt=None)
 
     def with_shape(self, dims: Any) -> ColumnSchema:
-        shape = Shape(dims)
-        shared = slice(1, 1 + max([0, *[parent.depth for parent in self.parents]]))
-        before, after = (
-            [d.is_uniform and d.max for d in s.dims[shared]] for s in (self.shape, shape)
-        )
-        # A field whose outer lists change form can no longer share them with its record.
-        return self.evolve(shape=shape, parents=self.parents if before == after else ())
+        return self.evolve(shape=Shape(dims))
 
     def with_tags(self, tags: TagsLike) -> ColumnSchema:
         """A copy with these tags added, and any that they contradict removed."""

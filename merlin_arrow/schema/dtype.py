@@ -176,8 +176,6 @@ def _name_of(spec: Any) -> str:
         return _name_of(sys.modules["polars"].Series(dtype=spec).to_arrow().type)
     if library == "pandas":
         return _name_of(pa.array(sys.modules["pandas"].array([], dtype=spec)).type)
-    if library == "merlin":
-        return "unknown" if spec.name in ("object", "struct", "datetime64") else str(spec.name)
     if isinstance(spec, type):
         return _name_of(np.dtype(spec))
     return str(getattr(spec, "name", spec))

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import pyarrow as pa
 
 from merlin_arrow.errors import ColumnNotFoundError, SchemaError
 from merlin_arrow.schema.column import ColumnSchema
+from merlin_arrow.schema.formats import arrow_field, merlin
 from merlin_arrow.schema.markup import counted, html_table
-from merlin_arrow.schema.metadata import described_columns
 from merlin_arrow.schema.tags import Tags, TagsLike, listed
 
 Names = str | Iterable[str]
@@ -28,7 +31,9 @@ class Schema:
     ['user']
     """
 
-    def __init__(self, columns: Iterable[ColumnSchema | str] = ()) -> None:
+    def __init__(self, columns: Iterable[ColumnSchema | str] = (), *, tfmd: bytes = b"") -> None:
+        self.tfmd = tfmd
+        """The TensorFlow Metadata that was read with it and is about no one column."""
         self._columns: dict[str, ColumnSchema] = {}
         self._groups: dict[str, list[str]] = {}
         self._hash: int | None = None
@@ -49,7 +54,28 @@ class Schema:
 
         Struct and map fields become columns with dotted names.
         """
-        return cls(leaf for field in pa.schema(schema) for _, leaf in described_columns(field))
+        columns, tfmd = arrow_field.described_schema(pa.schema(schema))
+        return cls(columns, tfmd=tfmd)
+
+    @staticmethod
+    def read(path: str | os.PathLike[str]) -> Schema:
+        """From a schema file of ours or Merlin's, a workflow's graph.json, data, or a folder.
+
+        The format is told by the content. A pickle is never loaded.
+        """
+        from merlin_arrow.io.schemas import read_schema
+
+        return read_schema(path)
+
+    def write(self, path: str | os.PathLike[str], format: str | None = None) -> Path:
+        """Write as "native", "merlin-json" or "pbtxt", to a file or into a folder, losing nothing.
+
+        By default a .pbtxt file is "pbtxt", a file in .merlin/ is "merlin-json", and any other
+        is "native". An existing schema file is replaced. Returns the file's path.
+        """
+        from merlin_arrow.io.schemas import write_schema
+
+        return write_schema(self, path, format)
 
     @classmethod
     def of(cls, given: Any) -> Schema:
@@ -67,6 +93,13 @@ class Schema:
         if not self._columns:
             raise SchemaError("The schema has no columns, so it has no first")
         return next(iter(self))
+
+    def having(self, columns: Iterable[ColumnSchema]) -> Schema:
+        """Other columns, with what this schema says of itself as a whole."""
+        return Schema(columns, tfmd=self.tfmd)
+
+    def get(self, name: str) -> ColumnSchema | None:
+        return self._columns.get(name)
 
     def expand(self, names: Names) -> list[str]:
         """The columns that `names` stand for, once each: a struct or map stands for its fields."""
@@ -103,7 +136,7 @@ class Schema:
 
     def select_by_name(self, names: Names) -> Schema:
         """The named columns, in the order given. An unknown name raises."""
-        return Schema([self._columns[name] for name in self.expand(names)])
+        return self.having([self._columns[name] for name in self.expand(names)])
 
     def excluding_by_name(self, names: Names) -> Schema:
         return self - self.select_by_name(names)
@@ -113,7 +146,7 @@ class Schema:
         if match not in ("any", "all"):
             raise ValueError(f"match must be 'any' or 'all', not {match!r}")
         test, wanted = any if match == "any" else all, listed(tags)
-        return Schema(column for column in self if test(tag in column.tags for tag in wanted))
+        return self.having([c for c in self if test(tag in c.tags for tag in wanted)])
 
     def excluding_by_tag(self, tags: TagsLike, match: Match = "any") -> Schema:
         return self - self.select_by_tag(tags, match)
@@ -154,12 +187,12 @@ class Schema:
         for new in other:
             old = merged.get(new.name)
             merged[new.name] = new if old is None else _overlay(old, new)
-        return Schema(merged.values())
+        return Schema(merged.values(), tfmd=self.tfmd or other.tfmd)
 
     def __sub__(self, other: Schema) -> Schema:
         if not isinstance(other, Schema):
             return NotImplemented
-        return Schema([column for column in self if column.name not in other._columns])
+        return self.having([column for column in self if column.name not in other._columns])
 
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Schema) and list(self) == list(other))
@@ -170,7 +203,8 @@ class Schema:
         return self._hash
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Schema, (list(self),)  # without the hash, which differs between processes
+        # Without the hash, which differs between processes.
+        return partial(Schema, tfmd=self.tfmd), (list(self),)
 
     def __repr__(self) -> str:
         lines = "".join(f"\n    {column!r}," for column in self)
@@ -183,23 +217,13 @@ class Schema:
 
 
 def _foreign(given: Any) -> ColumnSchema:
-    if not hasattr(given, "properties"):
-        return ColumnSchema(given)
-    # Merlin's. It repeats its shape as `value_count`, and its first dimension may count rows.
-    dims: list[Any] = [(dim.min, dim.max) for dim in given.dtype.shape.dims or ()]
-    properties = {key: value for key, value in given.properties.items() if key != "value_count"}
-    return ColumnSchema(
-        given.name,
-        dtype=given.dtype,
-        dims=dims and [None, *dims[1:]],
-        tags=list(given.tags),
-        properties=properties,
-    )
+    return merlin.from_object(given) if hasattr(given, "properties") else ColumnSchema(given)
 
 
 def _overlay(old: ColumnSchema, new: ColumnSchema) -> ColumnSchema:
     merged = old.with_tags(new.tags).with_properties(new.properties)
     merged = merged if new.dtype.kind == "unknown" else merged.with_dtype(new.dtype)
+    merged = merged.evolve(tfmd=new.tfmd or old.tfmd, home=new.home or old.home)
     return merged.with_shape(new.shape) if new.shape.dims else merged
 
 

@@ -12,8 +12,8 @@ from merlin_arrow.backends import HostArray
 from merlin_arrow.backends.numpy import HOST
 from merlin_arrow.schema import ColumnSchema, Dimension, DType, Parent
 from merlin_arrow.schema.arrow import RAGGED_TYPES, tensor_shape
-from merlin_arrow.schema.metadata import annotated
-from merlin_arrow.table.arrow_import import fixed_lists, reorder_tensors
+from merlin_arrow.schema.formats.arrow_field import annotated
+from merlin_arrow.table.arrow_import import check_order, fixed_lists, reorder_tensors
 from merlin_arrow.table.layout import OWN, Layout, items
 
 _INT32_MAX = 2**31 - 1
@@ -93,6 +93,8 @@ def _build(leaves: list[_Leaf], like: pa.DataType | None) -> pa.Array:
     if first.dim is None:
         return _values(first.layout.values, first.schema.dtype, validity, like)
 
+    if first.layout.offsets:  # which the caller can reach, and Arrow trusts
+        check_order(first.layout.offsets[0], first.schema.name)
     has_items = isinstance(like, (*RAGGED_TYPES, pa.FixedSizeListType, pa.MapType))
     like_item = like.field(0) if like is not None and has_items else None
     child = _build([leaf.inside() for leaf in leaves], like_item and like_item.type)

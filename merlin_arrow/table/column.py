@@ -9,7 +9,7 @@ from typing import Any, SupportsIndex
 import numpy as np
 import pyarrow as pa
 
-from merlin_arrow.backends import NUMPY, Array, Backend, HostArray
+from merlin_arrow.backends import NUMPY, Array, Backend, HostArray, Primitives
 from merlin_arrow.backends.numpy import HOST
 from merlin_arrow.errors import ConversionError
 from merlin_arrow.schema import ColumnSchema, Shape
@@ -26,6 +26,14 @@ class Traceable:
     """What lets `tf.function` and `tf.nest` see the arrays inside."""
 
     __slots__ = ()
+
+    def __tf_tracing_type__(self, context: Any) -> Any:
+        # What TensorFlow would make of the two methods below, had it not seen `__array__` first.
+        from tensorflow.core.function.trace_type import custom_nest_trace_type, from_value
+
+        structure, arrays = self.__tf_flatten__()
+        types = tuple(from_value(array, context) for array in arrays)
+        return custom_nest_trace_type.CustomNestTraceType(type(self), structure, types)
 
     def __tf_flatten__(self) -> tuple[Any, tuple[Any, ...]]:
         from merlin_arrow.table.trees import flatten_for_tensorflow
@@ -115,6 +123,9 @@ class Column(Traceable):
         dtype = self.schema.dtype
         if self.backend == "torch" and dtype.kind == "uint" and dtype.name != "uint8":
             return Column.to, (self.to("numpy"), "torch")  # torch cannot unpickle its own
+        if self.layout.is_opaque:  # of which Arrow would pickle all that it is a slice of
+            layout = self.layout._replace(values=pa.concat_arrays([self.values]))
+            return Column, (self.schema, layout, self.framework)
         return super().__reduce_ex__(protocol)
 
     def __repr__(self) -> str:
@@ -143,8 +154,16 @@ class Column(Traceable):
 
     def slice(self, offset: int = 0, length: int | None = None) -> Column:
         """Up to `length` rows from `offset`, as views where the framework has them."""
-        start, stop = slice_bounds(self.rows, offset, length)
-        part = self.apply(lambda ops, layout: slice_rows(ops, layout, start, stop))
+        if operator.index(offset) < 0 or (length is not None and operator.index(length) < 0):
+            raise IndexError(f"A slice's offset and length cannot be negative: {offset}, {length}")
+
+        def cut(ops: Primitives, layout: Layout) -> Layout:
+            rows = layout.rows(ops)
+            least = min if isinstance(rows, int) else ops.minimum
+            stop = rows if length is None else least(rows, offset + length)
+            return slice_rows(ops, layout, least(rows, offset), stop)
+
+        part = self.apply(cut)
         part.copied = self.copied
         return part
 
@@ -163,17 +182,19 @@ class Column(Traceable):
             and (isinstance(given, list) or not isinstance(self.rows, int))
             and not backend.owns(given)
         ):
-            given = (backend.primitives([like]) or HOST).constant(given, like)
+            given = (backend.primitives([like]) or HOST).constant(
+                given if len(given) else np.zeros(0, np.int32), like
+            )
         return Indices.checked(given, self.rows)
 
     def take_checked(self, indices: Indices) -> Column:
         layout = indices.take(self.layout, self.framework, self.schema.name)
         return Column(self.schema, layout, self.framework)
 
-    def conformed(self, declared: ColumnSchema) -> Column:
+    def conformed(self, declared: ColumnSchema, exact: bool = False) -> Column:
         """This column with the tags, dtype and shape declared. Every value and row is checked."""
         wanted = declare(self.schema, declared, self.layout)
-        layout = conform(self.layout, self.framework, self.schema, wanted)
+        layout = conform(self.layout, self.framework, self.schema, wanted, exact)
         copied = (
             self.copied if wanted.dtype == self.schema.dtype else f"it is cast to {wanted.dtype}"
         )
@@ -305,9 +326,3 @@ class Column(Traceable):
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return _DLPACK_CPU, 0
-
-
-def slice_bounds(rows: int, offset: int, length: int | None) -> tuple[int, int]:
-    if operator.index(offset) < 0 or (length is not None and operator.index(length) < 0):
-        raise IndexError(f"A slice's offset and length cannot be negative: {offset}, {length}")
-    return min(offset, rows), rows if length is None else min(offset + length, rows)

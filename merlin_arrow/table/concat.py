@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from typing import Any, Literal
 
 from merlin_arrow.errors import SchemaError
-from merlin_arrow.schema import ColumnSchema, Dimension
+from merlin_arrow.schema import ColumnSchema
+from merlin_arrow.schema.declared import widened
 from merlin_arrow.table.column import Column
 from merlin_arrow.table.construct import table
 from merlin_arrow.table.layout import concat_rows
@@ -16,7 +17,7 @@ from merlin_arrow.table.table import Table
 def concat(tables: Iterable[Any], axis: Literal["rows", "columns"] = "rows") -> Table:
     """Tables or table-likes one after another, or side by side with `axis="columns"`.
 
-    Rows are matched by column name and copied into the first table's frameworks. Columns that
+    Rows are matched by column name, and joined in the first table's frameworks. Columns that
     differ in dtype or shape raise `SchemaError`: nothing is promoted.
 
     >>> import merlin_arrow as ma
@@ -56,9 +57,4 @@ def _common(a: ColumnSchema, b: ColumnSchema) -> ColumnSchema:
             f"and {b.dtype} {b.shape.as_tuple} in another",
             "Give both the same schema first.",
         )
-    if a.shape == b.shape:
-        return a
-    return a.with_shape(
-        Dimension(min(x.min, y.min), None if x.max is None or y.max is None else max(x.max, y.max))
-        for x, y in zip(a.shape.dims, b.shape.dims, strict=True)
-    )
+    return widened(a, b)

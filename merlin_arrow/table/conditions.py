@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 import numpy as np
@@ -18,9 +17,7 @@ from merlin_arrow.table.table import Table
 def kept_rows(table: Table, condition: Any) -> Indices:
     if isinstance(condition, str):
         condition = table[condition]
-    elif (compute := sys.modules.get("pyarrow.compute")) and isinstance(
-        condition, compute.Expression
-    ):
+    elif type(condition).__module__.startswith("pyarrow") and hasattr(condition, "to_substrait"):
         condition = _evaluated(table, condition)
     elif callable(condition):
         condition = condition(table)
@@ -40,9 +37,11 @@ def kept_rows(table: Table, condition: Any) -> Indices:
 def _evaluated(table: Table, expression: Any) -> pa.ChunkedArray:
     from pyarrow import acero
 
-    source = acero.Declaration(
-        "table_source", acero.TableSourceNodeOptions(table.to_arrow(detach=True))
-    )
+    arrow = table.to_arrow(detach=True)
+    for name in table.keys() - arrow.column_names:  # so that fields go by their dotted names too
+        if name in str(expression):
+            arrow = arrow.append_column(name, table[name].to_arrow(detach=True))
+    source = acero.Declaration("table_source", acero.TableSourceNodeOptions(arrow))
     project = acero.Declaration("project", acero.ProjectNodeOptions([expression]), [source])
     try:
         return project.to_table(use_threads=False).column(0)

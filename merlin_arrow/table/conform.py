@@ -13,30 +13,27 @@ from merlin_arrow.backends.numpy import HOST
 from merlin_arrow.backends.torch import constant
 from merlin_arrow.errors import ConversionError, SchemaError
 from merlin_arrow.schema import ColumnSchema, Dimension, DType
+from merlin_arrow.schema.declared import completed
 from merlin_arrow.table import layout as layouts
-from merlin_arrow.table.arrow_export import export_columns
 from merlin_arrow.table.arrow_import import import_array
+from merlin_arrow.table.flat import first_changed, flattened, refilled
 from merlin_arrow.table.layout import OWN, Layout
 from merlin_arrow.table.transfer import cast_values, compute, from_host, to_host
 
+_TEXT = ("string", "binary")
 _NUMBERS = ("bool", "int", "uint", "float")
+_STORED_REMEDY = "That is the dtype in its stored schema. Choose the dtype with schema=."
 _CAST_REMEDY = "Choose a dtype that holds every value."
 
 
 def declare(found: ColumnSchema, declared: ColumnSchema, first: Layout | None) -> ColumnSchema:
     """`declared`, completed from what the data has: `found`, and the layout `first`."""
-    dims = list(declared.shape.dims or found.shape.dims)
-    if len(dims) != len(found.shape):
-        raise SchemaError(
-            f"{found.name!r} is declared with the shape {declared.shape.as_tuple}, "
-            f"but the data has {found.shape.as_tuple}"
-        )
-    for depth, dim in enumerate(dims[1:], 1):
-        if dim.is_uniform and not dim.is_fixed:
-            dims[depth] = _size_in_data(found, first, depth)
-    dtype = found.dtype if declared.dtype.kind == "unknown" else declared.dtype
-    merged = found.with_shape((None, *dims[1:])).with_tags(declared.tags)
-    return merged.with_dtype(dtype).with_properties(declared.properties)
+    column = completed(found, declared)
+    dims = [
+        _size_in_data(found, first, depth) if dim.is_uniform and not dim.is_fixed else dim
+        for depth, dim in enumerate(column.shape.dims)
+    ]
+    return column if tuple(dims) == column.shape.dims else column.with_shape(dims)
 
 
 def _size_in_data(found: ColumnSchema, first: Layout | None, depth: int) -> Dimension:
@@ -51,12 +48,17 @@ def _size_in_data(found: ColumnSchema, first: Layout | None, depth: int) -> Dime
     return Dimension.of(int(lengths[lengths > 0][0]))
 
 
-def conform(layout: Layout, backend: Backend, found: ColumnSchema, wanted: ColumnSchema) -> Layout:
-    """`layout`, which `found` describes, with the dtype and shape of `wanted`."""
+def conform(
+    layout: Layout, backend: Backend, found: ColumnSchema, wanted: ColumnSchema, exact: bool = False
+) -> Layout:
+    """`layout`, which `found` describes, with the dtype and shape of `wanted`.
+
+    `exact` is for a dtype that was stored and not asked for: not even a float may round.
+    """
     if found is wanted:
         return layout
     if found.dtype != wanted.dtype:
-        layout = _cast(layout, backend, found, wanted.dtype)
+        layout = _cast(layout, backend, found, wanted.dtype, exact)
     if found.shape.dims[1:] != wanted.shape.dims[1:]:
 
         def reshape(ops: Primitives, given: Layout) -> Layout:
@@ -66,7 +68,9 @@ def conform(layout: Layout, backend: Backend, found: ColumnSchema, wanted: Colum
     return layout
 
 
-def _cast(layout: Layout, backend: Backend, found: ColumnSchema, dtype: DType) -> Layout:
+def _cast(
+    layout: Layout, backend: Backend, found: ColumnSchema, dtype: DType, exact: bool
+) -> Layout:
     name = found.name
     if not layout.is_opaque and backend.is_traced(layout.values):
         return _cast_traced(layout, backend, found, dtype)
@@ -74,8 +78,11 @@ def _cast(layout: Layout, backend: Backend, found: ColumnSchema, dtype: DType) -
     if found.dtype.kind not in _NUMBERS or dtype.kind not in _NUMBERS:
         host = _cast_in_arrow(host, found, dtype)
     if not dtype.is_opaque:
-        host = cast_values(host, dtype.storage, name, _CAST_REMEDY)
-        host = cast_values(host, backend.narrowed(dtype.storage), name, backend.narrowing_remedy)
+        host = cast_values(
+            host, dtype.storage, name, _STORED_REMEDY if exact else _CAST_REMEDY, exact
+        )
+        narrow, remedy = backend.narrowed(dtype.storage), backend.narrowing_remedy
+        host = cast_values(host, narrow, name, remedy, exact=found.dtype.is_integer)
     ops = backend.primitives(layout.arrays())
     if ops not in (None, HOST) and found.dtype.is_float and dtype.is_float:
         return layout._replace(values=ops.cast(layout.values, dtype))  # keeps the gradient
@@ -95,8 +102,9 @@ def _cast_traced(layout: Layout, backend: Backend, found: ColumnSchema, dtype: D
     if not is_safe:
         fits = ops.is_finite(values) | ~ops.is_finite(layout.values)
         present = layout.validity.get((len(found.shape) - 1, OWN))
-        message = f"{found.name!r} holds a value that {dtype} cannot"
-        ops.holds(fits if present is None else fits | ~present, message)
+        message = f"{found.name!r} holds a value that {dtype.name} cannot"
+        if not ops.holds(fits if present is None else fits | ~present, message):
+            raise ConversionError(message, _CAST_REMEDY)
     return layout._replace(values=values)
 
 
@@ -108,21 +116,24 @@ def _is_widening(backend: str, source: str, target: str) -> bool:
 
 
 def _cast_in_arrow(host: Layout, found: ColumnSchema, dtype: DType) -> Layout:
-    """Casts to and from times and text, whose rules are Arrow's safe ones."""
-    [(_, array)] = export_columns([(found.evolve(parents=(), origin=None), host)])
-    kind = dtype.arrow
-    for dim in reversed(found.shape.dims[1:]):
-        kind = pa.list_(kind, dim.min) if dim.is_fixed else pa.large_list(kind)
+    """Casts to and from times, text and decimals."""
+    given, is_text = flattened(host, found), found.dtype.kind in _TEXT
     try:
-        cast = import_array(array.cast(kind), found.name)[0].layout
+        # Text is parsed in full, and then narrowed as any float is.
+        cast = given.cast(pa.float64() if is_text and dtype.is_float else dtype.arrow)
+        is_exact = is_text or dtype.kind in _TEXT or found.dtype.kind == "null"
+        lost = None if is_exact else first_changed(given, cast)
     except pa.ArrowException as error:
         raise ConversionError(
             f"{found.name!r} cannot be cast from {found.dtype} to {dtype}: {error}", _CAST_REMEDY
         ) from error
-    records = {slot: mask for slot, mask in host.validity.items() if slot[1] != OWN}
-    if len(cast.offsets) != len(host.offsets):
-        records = {slot: mask for slot, mask in records.items() if slot[0] == 0}
-    return cast._replace(validity=cast.validity | records)
+    if lost is not None:
+        raise ConversionError(
+            f"{found.name!r} holds {given[lost]}, which {dtype} cannot",
+            _CAST_REMEDY,
+            row=host.row_of(lost),
+        )
+    return refilled(host, found.shape.dims[1:], import_array(cast, found.name)[0].layout, True)
 
 
 def _reshape(
@@ -145,7 +156,7 @@ def _reshape(
         at = int(np.asarray(fits).argmin())
         raise SchemaError(
             f"{name!r} has a list of {int(lengths[at])} where its shape says {dim.size}",
-            "Correct the shape, or pad the column.",
+            "Give the right shape with schema=, and pad the column if it is ragged.",
             row=layouts.row_above(list(map(np.asarray, above)), at),
         )
     if (0, OWN) in masks and (dim.is_fixed or was[0].is_fixed):

@@ -66,8 +66,10 @@ def table(data: Any, schema: Any = None, nested: bool = False) -> Table:
         )
     if schema is None:
         return made
-    declared = {c.name: made[made.schema[c.name].name].conformed(c) for c in Schema.of(schema)}
-    return Table([declared.get(name, found) for name, found in made.items()])
+    schema = Schema.of(schema)
+    declared = {c.name: made[made.schema[c.name].name].conformed(c) for c in schema}
+    columns = [declared.get(name, found) for name, found in made.items()]
+    return Table(columns, schema.having([column.schema for column in columns]))
 
 
 def read_any(data: Any, nested: bool = False) -> Table | Column:

@@ -58,6 +58,8 @@ def convert(
         except Error:
             pass  # raised again below, with the column's name
     found = _read(data, schema, nested).to(to, device, copy, detach)
+    if options.get("mask") and isinstance(found, Column):
+        found = Table(found.leaves())
     if isinstance(found, Table):
         return found.tensors(nested=nested, shared=copy is False, **options)
     is_native = target.has_ragged and not isinstance(data, _NOT_TENSORS) and backend_of(data)
@@ -71,7 +73,7 @@ def _read(data: Any, schema: Any, nested: bool) -> Table | Column:
         return found
     if isinstance(found, Table):
         return table(found, schema)
-    return found.conformed(schema.first if isinstance(schema, Schema) else schema)
+    return found.conformed(Schema.of([schema] if hasattr(schema, "properties") else schema).first)
 
 
 def _one_array(column: Column, shared: bool, ragged: Ragged, fill: Any = None) -> Any:

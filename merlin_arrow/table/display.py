@@ -5,6 +5,7 @@ from __future__ import annotations
 import reprlib
 from collections.abc import Sequence
 
+import numpy as np
 import pyarrow as pa
 
 from merlin_arrow.backends.numpy import HOST
@@ -60,6 +61,8 @@ def _cells(column: Column) -> list[str]:
 
 def _preview(column: Column) -> str:
     rows = min(len(column), _MOST_ITEMS + 1)
+    if isinstance(column.values, np.ndarray) and not column.values.itemsize:
+        return ""  # JAX's gradient of an integer
     head = slice_rows(HOST, column.on_host(detach=True), 0, rows)
     [(_, array)] = export_columns([(column.schema.evolve(parents=(), origin=None), head)])
     text = _items(array)

@@ -57,7 +57,7 @@ def _succeeding(column: Column, old: ColumnSchema | None) -> Column:
     if old is None:
         return column
     schema = column.schema.evolve(tags=column.schema.tags or old.tags, root_kind=old.root_kind)
-    if all(parent.depth == 0 for parent in old.parents):
+    if all(parent.depth < len(schema.shape) for parent in old.parents):
         schema = schema.evolve(parents=old.parents, origin=None if old.parents else schema.origin)
     return column.described(schema)
 

@@ -32,10 +32,10 @@ def keyed_jagged(columns: Sequence[Column]) -> dict[str, Any]:
     def join(ops: Primitives, *parts: Layout) -> Layout:
         values, lengths = zip(*(_ids(ops, part) for part in parts), strict=True)
         alike = [ops.cast(ids, dtype) for ids in values]
-        return Layout(ops.concat(alike), (ops.concat(lengths),))
+        return Layout(ops.concat(alike), (ops.offsets(ops.concat(lengths)),))
 
-    joined = first.apply(join, *columns[1:]).layout
-    return {"keys": list(frameworks), "values": joined.values, "lengths": joined.offsets[0]}
+    values, [ends], _ = first.apply(join, *columns[1:]).layout
+    return {"keys": list(frameworks), "values": values, "lengths": ends[1:] - ends[:-1]}
 
 
 def _ids(ops: Primitives, layout: Layout) -> tuple[Any, Any]:

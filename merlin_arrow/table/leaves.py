@@ -14,7 +14,8 @@ from merlin_arrow.backends import NUMPY, Array, Backend, HostArray, backend_of
 from merlin_arrow.backends.numpy import HOST
 from merlin_arrow.errors import ConversionError, Error, SchemaError
 from merlin_arrow.schema import ColumnSchema, Parent
-from merlin_arrow.schema.metadata import described_columns
+from merlin_arrow.schema.formats.arrow_field import described_columns
+from merlin_arrow.table import times
 from merlin_arrow.table.arrow_import import import_array
 from merlin_arrow.table.column import Column
 from merlin_arrow.table.groups import is_arrow_producer, paired
@@ -29,7 +30,6 @@ UNWRAPPERS: dict[str, Callable[[Any], Any]] = {}
 NUMBERS = frozenset(map(np.dtype, "?bhiqBHIQefd"))
 
 _numpy_schema = lru_cache(maxsize=4096)(ColumnSchema.plain)
-_COARSE_TIMES = {"Y": "D", "M": "D", "W": "D", "h": "s", "m": "s"}
 
 
 def unwrapped(data: Any) -> Any:
@@ -106,9 +106,10 @@ def from_arrow(field: pa.Field, data: pa.Array | pa.ChunkedArray) -> list[Column
 
 
 def _as_stored(column: Column, stored: ColumnSchema) -> Column:
-    if stored.dtype != column.schema.dtype and (column.values.view(np.uint32) & 0xFFFF).any():
-        stored = stored.with_dtype(column.schema.dtype)  # edited in Arrow, and no longer bfloat16
-    checked = column.conformed(stored)
+    try:
+        checked = column.conformed(stored, exact=True)
+    except ConversionError:  # it was edited in Arrow, and no longer fits the narrower dtype
+        return _as_stored(column, stored.with_dtype(column.schema.dtype))
     return Column(stored, checked.layout, copied=checked.copied)
 
 
@@ -188,6 +189,11 @@ def _from_array(name: str, array: Array, backend: Backend) -> list[Column]:
         array = np.asarray(array)
     column = _dense(name, array, backend)
     if column.schema.dtype.is_opaque:
+        if backend.is_traced(array):
+            raise ConversionError(
+                f"{name!r} holds strings, which a table keeps in Arrow and cannot trace",
+                "Keep it outside the table.",
+            )
         strings = leaves(name, _through_arrow(name, backend.to_numpy(array), pa.binary()))
         return [leaf.to(backend.name) for leaf in strings]
     return [column]
@@ -210,15 +216,18 @@ def _dense(name: str, array: Array, backend: Backend) -> Column:
 
 def _through_arrow(name: str, host: HostArray, empty: pa.DataType | None = None) -> Any:
     flat: Any = host.ravel()
-    if host.dtype.kind in "Mm" and (unit := _COARSE_TIMES.get(np.datetime_data(host.dtype)[0])):
-        flat = flat.astype(f"{host.dtype.kind}8[{unit}]")
     if host.dtype.kind in "SUTO":
         # As objects, because Arrow would end fixed-width text at its first zero.
         empty = {"S": pa.binary(), "U": pa.string(), "T": pa.string()}.get(host.dtype.kind, empty)
         flat = flat.tolist() if flat.size else pa.array([], empty)
     else:
         try:
-            flat = pa.array(flat)
+            is_time = host.dtype.kind in "Mm"
+            flat = (
+                times.from_numpy(np.ma.filled(flat, flat.dtype.type("NaT")))
+                if is_time
+                else pa.array(flat)
+            )
         except pa.ArrowException as error:
             raise ConversionError(f"{name!r} cannot be read as a column: {error}") from error
     for axis in range(host.ndim - 1, 0, -1):

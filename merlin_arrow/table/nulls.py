@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import datetime
 import decimal
 from typing import Any
 
@@ -14,11 +13,12 @@ from merlin_arrow.backends.casting import checked_cast
 from merlin_arrow.backends.torch import constant
 from merlin_arrow.errors import ConversionError, NullError
 from merlin_arrow.schema import ColumnSchema, DType
+from merlin_arrow.table import times
 from merlin_arrow.table.column import Column
+from merlin_arrow.table.flat import first_changed
 from merlin_arrow.table.layout import OWN, REAL, Layout
 
 _TEXT: dict[str, Any] = {"string": str, "binary": (bytes, str), "decimal": (decimal.Decimal, int)}
-_TIMES = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64)
 
 
 def fill_value(schema: ColumnSchema, backend: Backend, value: Any) -> Any:
@@ -44,9 +44,14 @@ def _held(dtype_name: str, backend: str, value: Any) -> Any:
         if dtype.is_opaque:
             fits = isinstance(value, _TEXT.get(dtype.kind, ()))
             return pa.scalar(value, dtype.arrow) if fits else None
-        if dtype.kind == "temporal" and isinstance(value, _TIMES):
-            value = pa.scalar(value).cast(dtype.arrow).value
-    except pa.ArrowException:
+        if dtype.kind == "temporal" and isinstance(value, times.TYPES):
+            time = times.from_objects([value], {type(value)})
+            held = time.cast(dtype.arrow)
+            has_zone = {getattr(x.type, "tz", None) is not None for x in (time, held)}
+            value = (
+                held[0].value if len(has_zone) == 1 and first_changed(time, held) is None else None
+            )
+    except (pa.ArrowException, ValueError, TypeError):
         return None
     given = np.asarray([value])
     if given.ndim != 1 or given.dtype.kind not in "biuf":

@@ -12,7 +12,7 @@ import pyarrow as pa
 from merlin_arrow.backends import Array, HostArray, Primitives
 from merlin_arrow.backends.primitives import Placement
 from merlin_arrow.errors import SchemaError
-from merlin_arrow.schema import ColumnSchema, Dimension, Schema
+from merlin_arrow.schema import ColumnSchema, Dimension, DType, Schema
 from merlin_arrow.table import layout as layouts
 from merlin_arrow.table.column import Column
 from merlin_arrow.table.layout import OWN, REAL, Layout
@@ -56,6 +56,8 @@ def pad_columns(
             yield column
             continue
         sizes, given = _sizes(column.schema, wanted[name]), values.get(name, 0)
+        if column.schema.dtype.kind == "null":  # lists that are all empty take the padding's type
+            column = column.conformed(ColumnSchema.plain(name, np.asarray(given).dtype))
         is_default = type(given) is int and given == 0
         fill = (
             blank_value(column.schema, column.framework)
@@ -118,6 +120,8 @@ def _pad(
     starts, counts = offsets[:-1], offsets[1:] - offsets[:-1]
     if old[0].is_fixed and (0, OWN) in masks:
         counts = ops.choose(masks[0, OWN], counts, 0)
+    if (0, REAL) in child.validity:
+        starts, counts = _real_runs(ops, child.validity[0, REAL], offsets)
     if old[0].max is None or old[0].max > size:
         if rule.truncate:
             lengths, counts = counts, ops.minimum(counts, size)
@@ -140,10 +144,17 @@ def _pad(
             for (depth, kind), flags in child.validity.items()
         }
         padded = Layout(ops.padded(child.values, runs, size, rule.fill), (), inner)
-    if (1, REAL) in padded.validity:
-        real = real & padded.validity[1, REAL]
     kept = {(0, REAL): masks[0, REAL]} if (0, REAL) in masks else {}
     return padded._replace(validity=padded.validity | kept | {(1, REAL): real})
+
+
+def _real_runs(ops: Primitives, real: Array, offsets: Array) -> tuple[Array, Array]:
+    """The start and length of the items in lists that were padded before, on one side."""
+    before = ops.offsets(ops.cast(real, DType("int64")))
+    starts, ends = offsets[:-1], offsets[1:]
+    counts = ops.take(before, ends) - ops.take(before, starts)
+    leads = ops.take(before, ops.minimum(starts + 1, ops.length(real))) > ops.take(before, starts)
+    return ops.choose(leads, starts, ends - counts), counts
 
 
 def _overflow(lengths: HostArray, size: int, name: str, above: Sequence[Array]) -> SchemaError:
@@ -176,4 +187,8 @@ def _mask_column(padded: Column, sizes: list[int]) -> Column:
         return Layout(ops.reshape(real, (layout.rows(ops), *sizes)))
 
     schema = ColumnSchema.plain(f"{padded.schema.name}__mask", "bool", tuple(sizes))
+    parents = padded.schema.parents
+    if parents and parents[-1].depth <= len(sizes):
+        last = parents[-1]._replace(field=f"{parents[-1].field}__mask")
+        schema = schema.evolve(parents=(*parents[:-1], last), root_kind=padded.schema.root_kind)
     return padded.apply(flags).described(schema)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import array
 import datetime
 import operator
-import sys
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
@@ -20,10 +19,12 @@ from merlin_arrow.backends import NUMPY, Array, Backend, HostArray, backend_of
 from merlin_arrow.backends.casting import holds_all
 from merlin_arrow.backends.numpy import HOST
 from merlin_arrow.errors import ConversionError
-from merlin_arrow.schema.arrow import infer_columns
+from merlin_arrow.table import times
 from merlin_arrow.table.layout import Layout
 from merlin_arrow.table.transfer import cast_values
 
+_NULL_TYPES = ("NoneType", "NAType", "NaTType")  # the last two are pandas'
+_NESTED = (list, tuple, Mapping)
 _PLAIN = (int, float, str, bytes, list, tuple, dict, np.generic, datetime.date)
 
 
@@ -56,23 +57,15 @@ class Cells(NamedTuple):
 def simplified(name: str, rows: list[Any], kinds: set[type] | None = None) -> Any:
     """`rows`, whose types are `kinds`, as an array or as lists or records of something simpler."""
     kinds = kinds or set(map(type, rows))
-    nulls = kinds & _null_types()
+    nulls = {kind for kind in kinds if kind.__name__ in _NULL_TYPES}
     kinds = kinds - nulls
     if nulls <= {NoneType} and (quick := _lists_of_numbers(rows, kinds, bool(nulls))) is not None:
         return quick
     holders = {kind: _holder(kind, rows) for kind in kinds}
-    failure = None
-    if not any(holders.values()) and nulls <= {NoneType}:
-        try:
-            arrow = pa.array(rows)
-            # Arrow infers times from the first one, and then drops hours or nanoseconds.
-            if all(c.dtype.kind != "temporal" for c in infer_columns(pa.field(name, arrow.type))):
-                return arrow
-        except (pa.ArrowException, TypeError, OverflowError) as error:
-            failure = error
 
     present, kept = None, rows
-    if nulls:
+    is_flat = not any(holders.values()) and not any(issubclass(x, _NESTED) for x in kinds)
+    if nulls and not (is_flat and nulls == {NoneType}):
         present = ~np.fromiter(map(nulls.__contains__, map(type, rows)), np.bool_, len(rows))
         kept = list(compress(rows, present.tolist()))
     if kinds and all(holders.values()) and len(set(holders.values())) == 1:
@@ -87,7 +80,12 @@ def simplified(name: str, rows: list[Any], kinds: set[type] | None = None) -> An
         return Records(Fields(fields), present=present)
     if any(holders.values()):
         kept = list(map(_on_host, repeat(name), kept))
-    return _scalars(name, _spread(kept, present), kinds, isinstance(failure, OverflowError))
+        kinds = set(map(type, kept))
+    return _scalars(
+        name,
+        rows if nulls <= {NoneType} and not any(holders.values()) else _spread(kept, present),
+        kinds,
+    )
 
 
 def _lists_of_numbers(rows: list[Any], kinds: set[type], has_nulls: bool) -> Any:
@@ -108,18 +106,16 @@ def _lists_of_numbers(rows: list[Any], kinds: set[type], has_nulls: bool) -> Any
         return None
     buffer = array.array(code)
     try:
+        # An array of doubles takes whatever has __float__. Sums of those are no plain floats.
+        if code == "d" and type(sum(map(sum, rows))) is not float:
+            return None
         deque(map(buffer.fromlist, rows), maxlen=0)
-    except (TypeError, OverflowError):
+    except (TypeError, ValueError, OverflowError, RuntimeError):
         return None
     values = np.frombuffer(buffer, np.int64 if code == "q" else np.float64)
     if code == "d" and np.count_nonzero(np.abs(values) >= 2.0**53):
         return None  # among which there may be an integer that was rounded
     return _lists(values, _lengths(rows), None)
-
-
-def _null_types() -> set[type]:
-    pandas = sys.modules.get("pandas")
-    return {NoneType, type(pandas.NA), type(pandas.NaT)} if pandas else {NoneType}
 
 
 def _holder(kind: type, rows: Sequence[Any]) -> Backend | None:
@@ -160,22 +156,23 @@ def _on_host(name: str, row: Any) -> Any:
     return (row if backend is NUMPY else backend.to_numpy(row))[()]
 
 
-def _scalars(name: str, rows: list[Any], kinds: set[type], overflowed: bool) -> pa.Array:
-    if datetime.date in kinds and any(issubclass(kind, datetime.datetime) for kind in kinds):
-        raise ConversionError(f"{name!r} mixes dates and datetimes", "Give one or the other.")
+def _scalars(name: str, rows: list[Any], kinds: set[type]) -> pa.Array:
     try:
-        arrow = pa.array(rows, pa.uint64() if overflowed and kinds == {int} else None)
-        kind = arrow.type
-        if pa.types.is_timestamp(kind) or pa.types.is_duration(kind):
-            is_moment = pa.types.is_timestamp(kind)
-            finest = "nanosecond" if is_moment else "nanoseconds"  # of pandas' times
-            if any(map(getattr, rows, repeat(finest), repeat(0))):
-                return pa.array(
-                    rows, pa.timestamp("ns", kind.tz) if is_moment else pa.duration("ns")
-                )
-    except (pa.ArrowException, TypeError, OverflowError) as error:
+        if any(issubclass(kind, times.TYPES) for kind in kinds):
+            return times.from_objects(rows, kinds)
+        if any(issubclass(kind, (*_NESTED, np.ndarray)) for kind in kinds):
+            raise ValueError("it mixes lists or records with other values")
+        if len(kinds) > 1 and any(issubclass(kind, np.generic) for kind in kinds):
+            # Arrow would make integers of float16 beside an integer.
+            rows = [row.item() if isinstance(row, np.generic) else row for row in rows]
+        try:
+            return pa.array(rows)
+        except OverflowError:
+            if not all(issubclass(kind, int | np.integer) for kind in kinds):
+                raise
+            return pa.array(rows, pa.uint64())
+    except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
         raise ConversionError(f"{name!r} cannot be read as a column: {error}") from error
-    return arrow
 
 
 def _from_arrays(

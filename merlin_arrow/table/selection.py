@@ -23,6 +23,8 @@ class Indices:
     @classmethod
     def checked(cls, given: Any, rows: Any) -> Indices:
         """Raises `IndexError` for an index outside 0 to `rows` - 1."""
+        if isinstance(given, np.ndarray) and np.any(getattr(given, "mask", False)):
+            raise TypeError("Indices cannot be masked")
         holder = None if isinstance(given, Sequence) else backend_of(given)
         if holder and (ops := _off_host(holder, given)):
             _check_form(given, holder.dtype_of(given).is_integer)
@@ -42,6 +44,8 @@ class Indices:
         if isinstance(rows, int) and keep.shape[0] not in (None, rows):
             raise SchemaError(f"The condition has {keep.shape[0]:,} rows, and the table {rows:,}")
         if ops := _off_host(holder, keep):
+            if not isinstance(fits := ops.length(keep) == rows, bool):
+                ops.holds(fits, "The condition and the table differ in their number of rows")
             return cls.checked(ops.nonzero(keep), rows)
         return cls(np.flatnonzero(holder.to_numpy(keep)))
 

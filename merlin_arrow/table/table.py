@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import builtins
 from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, Mapping
-from typing import Any, overload
+from typing import Any, NoReturn, SupportsIndex, overload
 
 import pyarrow as pa
 
 from merlin_arrow.backends import Backend
-from merlin_arrow.errors import ColumnNotFoundError, SchemaError
+from merlin_arrow.errors import ColumnNotFoundError, ConversionError, SchemaError
 from merlin_arrow.schema import ColumnSchema, Schema
 from merlin_arrow.schema.schema import Names
 from merlin_arrow.schema.tags import TagsLike
@@ -86,8 +86,15 @@ class Table(Traceable):
     def __getitem__(self, key: str | builtins.slice) -> Column | Table:
         """A column by name, or rows by slice."""
         if isinstance(key, builtins.slice):
+            start, stop = key.start or 0, key.stop
+            if key.step is None and start >= 0 and (stop is None or stop >= start):
+                return self.slice(start, None if stop is None else stop - start)
             rows = range(len(self))[key]
             return self.slice(rows.start, len(rows)) if rows.step == 1 else self.take(rows)
+        if not isinstance(key, str):
+            raise TypeError(
+                f"Give a name or a slice, not {key!r:.40}. See select, take and filter."
+            )
         if key in self._columns:
             return self._columns[key]
         return Record(key, self.select(key))
@@ -294,6 +301,10 @@ class Table(Traceable):
         rows: list[dict[str, Any]] = self.to_arrow(detach=True).to_pylist()
         return rows
 
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        # Without this, numpy and pandas would take a table for the list of its names.
+        raise ConversionError("A table is not one array", "Use to_dict() or to_pandas().")
+
     def __arrow_c_schema__(self) -> Any:
         return self._batch().schema.__arrow_c_schema__()
 
@@ -315,6 +326,9 @@ class Record(Column):
         dims = first.schema.shape.dims[: first.schema.parents[0].depth + 1]
         schema = ColumnSchema(name, dtype="struct", dims=dims)
         super().__init__(schema, first.layout, first.framework)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        return Record, (self.schema.name, self._leaves)
 
     @property
     def values(self) -> Table:

@@ -82,6 +82,8 @@ class TensorPlan:
             value = named.get(column.name, None if isinstance(fill, Mapping) else fill)
             self._plan_nulls(column, target(column.name), value, column.name in named)
 
+        if not isinstance(stack, Mapping | None):
+            raise TypeError(f"stack must be a dict from a new key to names or a tag, not {stack!r}")
         self._stacks: dict[str, list[str]] = {}
         self.outputs: list[Output] = []
         stacks: dict[str, list[Output]] = {}
@@ -171,13 +173,21 @@ def tensor_dict(
             values = column.framework.from_opaque(values, (rows, *output.trailing), output.source)
         if shared and output.schema.name == output.source:
             _check_shared(output, values, columns)
+        if output.schema.name != output.source:
+            values = _own_copy(values, column.framework)
         arrays[output.values_key] = values
         count += 1 + len(output.offsets_keys)
         for level, key in enumerate(output.offsets_keys):
-            arrays[key] = offsets[level]
+            arrays[key] = _own_copy(offsets[level], column.framework)
     if len(arrays) != count:
         _check_keys(outputs)
     return arrays, outputs
+
+
+def _own_copy(array: Array, backend: Backend) -> Array:
+    """Offsets or a mask that the caller may edit without harm to the table or to other columns."""
+    ops = backend.primitives([array]) if backend.writes_in_place else None
+    return array if ops is None else ops.copy(array)
 
 
 def _check_shared(output: Output, values: Array, columns: Mapping[str, Column]) -> None:

@@ -115,7 +115,9 @@ def _narrowed(backend: str, dtype: str) -> str:
     return dtype if stored is wide else str(stored.name)
 
 
-def cast_values(layout: Layout, dtype: np.dtype[np.generic], name: str, remedy: str) -> Layout:
+def cast_values(
+    layout: Layout, dtype: np.dtype[np.generic], name: str, remedy: str, exact: bool = False
+) -> Layout:
     """A host layout with its values as `dtype`. Raises `ConversionError` if one would be lost."""
     values = layout.values
     if values.dtype == dtype:
@@ -123,7 +125,7 @@ def cast_values(layout: Layout, dtype: np.dtype[np.generic], name: str, remedy: 
     present = layout.validity.get((len(layout.offsets) + values.ndim - 1, OWN))
     if present is not None:
         values = np.where(present, values, np.zeros((), values.dtype))
-    cast, lost = checked_cast(values, dtype)
+    cast, lost = checked_cast(values, dtype, exact)
     if lost is not None:
         raise ConversionError(
             f"{name!r} holds {values.flat[lost]}, which {DType(dtype)} cannot",

@@ -94,8 +94,14 @@ def unflatten(structure: Structure, arrays: Iterable[Any]) -> Table | Column:
         layout = Layout(values, tuple(offsets), {slot: next(rest) for slot in slots})
         is_opaque = isinstance(values, pa.Array)
         backend = imported_backend_of(next(layout.arrays(), None))
-        if backend is NUMPY:  # to which jax.device_get brings 32-bit offsets
+        if backend is NUMPY:  # to which jax.device_get brings 32-bit offsets and times
             layout = layout._replace(offsets=tuple(map(_widened, offsets)))
+        if (
+            backend is NUMPY
+            and schema.dtype.kind == "temporal"
+            and schema.dtype.storage == np.int64
+        ):
+            layout = layout._replace(values=_widened(values))
         if backend and not is_opaque:
             schema = _refreshed(schema, layout, backend)
         columns.append(Column(schema, layout, backend or NUMPY))

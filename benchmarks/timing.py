@@ -1,0 +1,43 @@
+"""Timing calls side by side, and printing the results as tables."""
+
+import timeit
+from collections.abc import Callable, Iterable
+from functools import partial
+from statistics import median
+
+Call = Callable[[], object]
+Job = tuple[str, Call, dict[str, Call]]
+"""What is done, our call, and the other ways to do it."""
+REPEATS = 7
+
+
+def seconds(call: Call, budget: float = 0.03) -> float:
+    """The mean time of a call, over about `budget` seconds, after one that is not timed."""
+    number = max(1, int(budget / timeit.timeit(call, number=1)))
+    return timeit.timeit(call, number=number) / number
+
+
+def interleaved(timers: dict[str, Callable[[], float]]) -> dict[str, float]:
+    """Median microseconds."""
+    rounds = [{name: timer() for name, timer in timers.items()} for _ in range(REPEATS)]
+    return {name: median(times[name] for times in rounds) * 1e6 for name in timers}
+
+
+def row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def header(*cells: str) -> None:
+    print()
+    row(*cells)
+    row(*["---"] * len(cells))
+
+
+def against_the_best(jobs: Callable[[int], Iterable[Job]], sizes: Iterable[int]) -> None:
+    header("Job", "Rows", "Ours, ms", "Best other way", "Its ms", "Other ÷ ours")
+    for rows in sizes:
+        for job, ours, others in jobs(rows):
+            took = interleaved({k: partial(seconds, x) for k, x in ({"": ours} | others).items()})
+            best = min(others, key=took.__getitem__)
+            mine, theirs = (f"{took[name] / 1000:.3g}" for name in ("", best))
+            row(job, f"{rows:,}", mine, best, theirs, f"{took[best] / took['']:.2f}")

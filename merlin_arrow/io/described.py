@@ -1,0 +1,133 @@
+"""What the footers and schema files of a data set say about its columns."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from merlin_arrow.errors import Error, SchemaError
+from merlin_arrow.io import schemas
+from merlin_arrow.io.files import find_files
+from merlin_arrow.io.ipc import IpcSource
+from merlin_arrow.io.parquet import ParquetSource
+from merlin_arrow.io.source import Source
+from merlin_arrow.schema import ColumnSchema, Schema, declared
+from merlin_arrow.schema.formats import arrow_field, native
+
+_MAGIC = {b"PAR1": "parquet", b"PARE": "parquet", b"ARRO": "ipc", b"\xff\xff\xff\xff": "ipc"}
+
+
+class Described(NamedTuple):
+    columns: dict[str, ColumnSchema]
+    tfmd: bytes = b""
+
+
+def format_of(path: Path) -> str | None:
+    """ "parquet" or "ipc", by a file's first bytes."""
+    with open(path, "rb") as file:
+        return _MAGIC.get(file.read(4))
+
+
+def described(source: Source, given: Mapping[str, ColumnSchema]) -> Described:
+    """The stored schema of each column that has one. Raises if files disagree beyond `given`."""
+    columns: dict[str, tuple[ColumnSchema, Path]] = {}
+    tfmd = b""
+    for stored in _stored(source):
+        tfmd = tfmd or stored.schema.tfmd
+        for found in source.schema:
+            if (column := _about(found, stored, source)) is None:
+                continue
+            first, witness = columns.setdefault(found.name, (column, stored.path))
+            if first is column:
+                continue
+            a, b = (
+                declared.overridden(c, given.get(c.name, ColumnSchema(""))) for c in (first, column)
+            )
+            if len(a.shape) != len(b.shape) or _text(a) != _text(b):
+                raise SchemaError(
+                    f"{witness} describes {first!r}, but {stored.path} describes {column!r}",
+                    "Say which holds with schema=, or ignore both with schema=False.",
+                )
+            if len(first.shape) == len(column.shape):
+                columns[found.name] = declared.widened(first, column), witness
+    return Described({name: column for name, (column, _) in columns.items()}, tfmd)
+
+
+def _text(column: ColumnSchema) -> str:
+    """All but the shape, in a form where NaN equals NaN."""
+    bare = column.with_shape(None).evolve(tfmd=b"", parents=(), root_kind="struct")
+    return json.dumps(native.describe(bare), sort_keys=True)
+
+
+def _stored(source: Source) -> Iterator[schemas.Stored]:
+    """Each distinct footer that has a schema, and the schema files beside the other files."""
+    footers: dict[int, bool] = {}
+    folders: dict[Path, schemas.Stored | None] = {}
+    for path, arrow in source.headers():
+        if id(arrow) not in footers:
+            footers[id(arrow)] = arrow_field.is_annotated(arrow)
+            if footers[id(arrow)]:
+                yield schemas.Stored(_from_footer(path, arrow), path, False)
+        if not footers[id(arrow)]:
+            for folder in source.found.homes(path):
+                if folder not in folders:
+                    folders[folder] = stored = schemas.sidecar(folder)
+                    yield from [stored] if stored else ()
+                if folders[folder]:
+                    break
+
+
+def _from_footer(path: Path, arrow: object) -> Schema:
+    try:
+        columns, tfmd = arrow_field.described_schema(arrow)
+    except Error as error:
+        error.place = str(path)
+        raise
+    home = str(path.parent)
+    return Schema([c.evolve(home=home) if c.properties else c for c in columns], tfmd=tfmd)
+
+
+def _about(found: ColumnSchema, stored: schemas.Stored, source: Source) -> ColumnSchema | None:
+    column = stored.schema.get(found.name)
+    if column is None:
+        # To Merlin a struct is one column, whose tags then hold for its fields.
+        whole = stored.schema.get(found.root)
+        return whole and ColumnSchema(found.name, tags=whole.tags)
+    if column.dtype.kind == "null":  # it happened to have no values in that file
+        column = column.with_dtype(None)
+    if stored.is_merlins:
+        column = declared.from_merlin(found, column, found.name in source.partitions)
+    return column.with_dtype(declared.chosen_dtype(found.dtype, column))
+
+
+def refined(stored: schemas.Stored, folder: Path) -> Schema:
+    """A folder's schema, with the dtypes that Merlin lost taken from the data beside it."""
+    first = next(
+        (x for p in ("*.parquet", "*=*/**/*.parquet") for x in sorted(folder.glob(p))), None
+    )
+    if first is None or not stored.is_merlins:
+        return stored.schema
+    source = ParquetSource(first)
+    columns = []
+    for column in stored.schema:
+        found = source.schema.get(column.name)
+        is_vague = column.doubt or column.dtype.kind == "unknown"
+        about = is_vague and found and _about(found, stored, source)
+        columns.append(column.with_dtype(about.dtype) if about else column)
+    return Schema(columns, tfmd=stored.schema.tfmd)
+
+
+def schema_of_data(path: Path) -> Schema:
+    """What `read_parquet` or `read_ipc` would deliver, but for sizes that only the rows show."""
+    is_ipc = format_of(find_files(path).files[0]) == "ipc"
+    source = IpcSource(path) if is_ipc else ParquetSource(path)
+    stored = described(source, {})
+    columns = [
+        declared.completed(found, stored.columns[found.name])
+        if found.name in stored.columns
+        else found
+        for found in source.schema
+    ]
+    return Schema(columns, tfmd=stored.tfmd)

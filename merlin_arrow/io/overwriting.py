@@ -1,0 +1,76 @@
+"""Which existing files a write may replace."""
+
+from __future__ import annotations
+
+import errno
+import re
+from pathlib import Path
+
+from merlin_arrow.io import schemas
+from merlin_arrow.io.described import format_of
+from merlin_arrow.io.files import is_skipped
+
+# As we, NVTabular, Spark, Dask, pyarrow, DuckDB and polars name them.
+_PART = re.compile(r"(part[-_.]\d.*|data_\d+|\d+|[0-9a-f]{32}-\d+)(\.\w+)*")
+_SUMMARIES = re.compile(
+    r"_(common_)?metadata|_metadata\.json|_file_list\.txt|_SUCCESS|\.(_SUCCESS|part.*)\.crc"
+)
+_DATA_SUFFIXES = (".parquet", ".arrow")
+
+
+def _refusal(reason: str, path: Path) -> FileExistsError:
+    return FileExistsError(errno.EEXIST, reason, str(path))
+
+
+def _is_data(path: Path) -> bool:
+    return path.is_file() and (format_of(path) is not None or path.suffix in _DATA_SUFFIXES)
+
+
+def check_file(path: Path, overwrite: bool) -> None:
+    if not path.exists():
+        return
+    if not overwrite:
+        raise _refusal("The file exists. Pass overwrite=True to replace it", path)
+    if not path.is_file() or (path.stat().st_size and format_of(path) is None):
+        raise _refusal("This is not a data file, so it is not replaced. Move it away", path)
+
+
+def earlier_data(folder: Path, overwrite: bool) -> set[Path]:
+    """The files of the data set in `folder`, if they may be replaced."""
+    if not folder.exists():
+        return set()
+    if not folder.is_dir():
+        raise _refusal("A file is where the folder should be. Move it away", folder)
+    earlier = _parts(folder, is_own=True)
+    earlier |= {entry for entry in folder.iterdir() if _SUMMARIES.fullmatch(entry.name)}
+    sidecars = (folder / name for name in schemas.SIDECARS.values())
+    earlier |= {
+        x
+        for x in sidecars
+        if x.is_file() and (x.name != "schema.json" or x.parent != folder or schemas.is_schema(x))
+    }
+    if earlier and not overwrite:
+        raise _refusal("The folder holds a data set. Pass overwrite=True to replace it", folder)
+    return earlier
+
+
+def _parts(folder: Path, is_own: bool) -> set[Path]:
+    parts = set()
+    for entry in folder.iterdir():
+        if entry.name in ("_delta_log", ".hoodie"):
+            raise _refusal("The folder holds a table with a log, so it is not replaced", folder)
+        if is_own and entry.name.endswith(".crc") and _SUMMARIES.fullmatch(entry.name):
+            parts.add(entry)
+        if is_skipped(entry.name, entry.is_dir()):
+            continue
+        if entry.is_dir():
+            parts |= _parts(entry, is_own and "=" in entry.name and not entry.is_symlink())
+        elif _is_data(entry):
+            if not (is_own and _PART.fullmatch(entry.name)):
+                raise _refusal(
+                    "This file is no part of the data set, but would be read with it. "
+                    "Move it away, or write to another folder",
+                    entry,
+                )
+            parts.add(entry)
+    return parts

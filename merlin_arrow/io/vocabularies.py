@@ -1,0 +1,153 @@
+"""NVTabular's `unique.*.parquet` files: reading their ids, writing them, and finding them."""
+
+from __future__ import annotations
+
+import errno
+import json
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path, PureWindowsPath
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from merlin_arrow.errors import DataError
+from merlin_arrow.io import atomic, overwriting
+from merlin_arrow.io.files import find_files
+from merlin_arrow.io.footer import reading
+from merlin_arrow.schema.formats.native import check_version
+from merlin_arrow.schema.formats.parsing import parsing
+
+_KEY = b"merlin_arrow.vocabulary"
+_VERSION = 1
+_LEVELS_ABOVE = 2
+_FOLDERS = ("categories", "*/categories", "artifacts/*/categories", "*/artifacts/*/categories")
+
+
+class Ids(NamedTuple):
+    """Unknown values get the ids from `oov` up to `first`, or share `null` if that is `oov`."""
+
+    null: int = 1
+    oov: int = 2
+    first: int = 3
+
+
+class Entries(NamedTuple):
+    name: str
+    values: pa.Array
+    counts: pa.Array | None
+    ids: Ids
+
+
+def read(path: Path, start_index: int = 0) -> Entries:
+    """A file, or the folder of parts that a large vocabulary is."""
+    parts = []
+    for file in find_files(path).files:
+        with reading(file), pq.ParquetFile(file) as opened:
+            parts.append(opened.read())
+    with reading(path), parsing("vocabulary"):
+        table = pa.concat_tables(parts, promote_options="permissive")
+        name, ids = _values_name(table.column_names), [_stored_ids(part) for part in parts]
+        values = table[name].combine_chunks()
+        counts = (
+            table[f"{name}_size"].combine_chunks() if f"{name}_size" in table.schema.names else None
+        )
+        if ours := (parts[0].schema.metadata or {}).get(_KEY):
+            stored = json.loads(ours)
+            check_version(stored["version"], _VERSION, "vocabulary")
+            return Entries(name, values, counts, Ids(**stored["ids"]))
+        first = _first_id(ids)
+        if not first and len(values) and values.is_null(nan_is_null=True)[0].as_py():
+            # Until 23.04 the first row was null, and its id stood for unknown values too.
+            reserved = Ids(start_index, start_index, start_index + 1)
+            return Entries(name, values[1:], counts and counts[1:], reserved)
+        return Entries(name, values, counts, Ids(first=first or _first_in_summary(path)))
+
+
+def _values_name(names: list[str]) -> str:
+    names = [name for name in names if name != "__index_level_0__"]
+    names = [name for name in names if name != "labels"] or names
+    keys = [name for name in names if not name.endswith("_size")] or names[:1]
+    if len(keys) != 1:
+        raise DataError(
+            f"A vocabulary has one column of values, and this has {keys}",
+            "Vocabularies of combined columns are not supported.",
+        )
+    return keys[0]
+
+
+def _stored_ids(table: pa.Table) -> np.ndarray | None:
+    """pandas' index, which is where NVTabular keeps the ids."""
+    [index] = (table.schema.pandas_metadata or {}).get("index_columns") or [None]
+    if isinstance(index, dict):
+        ids = np.arange(index["start"], index["stop"], index["step"])
+        if len(ids) != len(table):
+            raise DataError(
+                f"The vocabulary has {len(table):,} rows, but ids for {len(ids):,}",
+                "Rows were added or removed, so restore the file.",
+            )
+        return ids
+    return None if index is None else np.asarray(table[index])
+
+
+def _first_id(parts: list[np.ndarray | None]) -> int | None:
+    known = [ids for ids in parts if ids is not None]
+    if len(known) < len(parts) or not len(ids := np.concatenate(known)):
+        return None
+    if ids[0] in (1, 2) or (np.diff(ids) != 1).any():
+        raise DataError("The vocabulary's ids are not consecutive from 3 on", "Restore the file.")
+    return int(ids[0])
+
+
+def _first_in_summary(path: Path) -> int:
+    """For a file that lost its index: NVTabular also notes the first id in `meta.*.parquet`."""
+    summary = path.with_name(path.name.replace("unique.", "meta.", 1))
+    if summary == path or not summary.is_file():
+        return Ids().first
+    rows = pq.read_table(summary).to_pydict()
+    return int(rows["offset"][rows["kind"].index("unique")])
+
+
+def write(entries: Entries, path: Path, overwrite: bool) -> None:
+    name, values, counts, ids = entries
+    index = {
+        "kind": "range",
+        "name": None,
+        "start": ids.first,
+        "stop": ids.first + len(values),
+        "step": 1,
+    }
+    metadata = {
+        _KEY: json.dumps({"version": _VERSION, "ids": ids._asdict()}),
+        b"pandas": json.dumps({"index_columns": [index], "column_indexes": [], "columns": []}),
+    }
+    columns = {name: values} | ({} if counts is None else {f"{name}_size": counts})
+    with atomic.new_file(path, partial(overwriting.check_file, path, overwrite)) as temporary:
+        pq.write_table(pa.table(columns, metadata=metadata), temporary)
+
+
+def candidates(cat_path: str, home: Path | None, root: Path | None) -> Iterator[list[Path]]:
+    """The files that `cat_path` may mean, the likeliest first; those in one list are as likely.
+
+    It is relative to the folder that the fit ran in, which is not recorded.
+    """
+    steps = [step for step in PureWindowsPath(cat_path).parts if step not in ("\\", "..")]
+    tails = [Path(*steps[i:]) for i in range(len(steps))]
+    bases = [root] if root else [home, *home.parents[:_LEVELS_ABOVE]] if home else []
+    seen: set[Path] = set()
+    for base in bases:
+        exact = [base / tail for tail in tails]
+        saved = [x / steps[-1] for pattern in _FOLDERS for x in sorted(base.glob(pattern))]
+        for group in (exact, saved):
+            found = [path for path in dict.fromkeys(group) if path.exists() and path not in seen]
+            seen.update(found)
+            yield found
+    if root is None and Path(cat_path).exists():
+        yield [Path(cat_path)]
+    elif not seen:
+        places = " or ".join(map(str, bases)) or "the working folder"
+        raise FileNotFoundError(
+            errno.ENOENT, f"No vocabulary was found near {places}. Pass root=", cat_path
+        )

@@ -1,0 +1,179 @@
+"""Writing a stream of tables as parquet or Arrow IPC."""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from merlin_arrow.errors import ConversionError, SchemaError
+from merlin_arrow.io import atomic, overwriting, schemas
+from merlin_arrow.io.files import PathLike
+from merlin_arrow.schema import Schema
+from merlin_arrow.schema.formats import arrow_field
+from merlin_arrow.table import Table
+
+GROUP_BYTES = 32 << 20
+"""A default shuffle window then draws on 16 row groups, each large enough to decode quickly."""
+_GROUPS_IN_A_FILE = 2
+_MOST_THREADS = 8
+
+Encode = Callable[[Path, pa.Schema, Iterable[pa.Table]], None]
+
+
+class Format(NamedTuple):
+    suffixes: tuple[str, ...]
+    encode: Encode
+
+
+def parquet(compression: str | None) -> Format:
+    if compression not in (None, "none") and not pa.Codec.is_available(compression):
+        raise ValueError(f"This build of pyarrow has no {compression} compression")
+    return Format((".parquet", ".parq", ".pq"), partial(_encode_parquet, compression or "none"))
+
+
+def _encode_parquet(
+    compression: str, path: Path, schema: pa.Schema, groups: Iterable[pa.Table]
+) -> None:
+    for column in Schema.from_arrow(schema):
+        if 0 in column.shape[1:]:  # pyarrow would write a file that it cannot read
+            raise ConversionError(
+                f"{column.name!r} has the shape {column.shape.as_tuple}, which parquet cannot hold",
+                "Leave it out, or use write_ipc.",
+            )
+    sink = pa.BufferOutputStream()
+    pq.write_table(pa.Table.from_batches([], schema), sink)
+    stored = pq.read_metadata(sink.getvalue()).schema
+    leaves = [stored.column(i) for i in range(len(stored))]
+    # Floats seldom repeat, and finding that out takes longer than writing them.
+    repeating = [leaf.path for leaf in leaves if leaf.physical_type not in ("FLOAT", "DOUBLE")]
+    with (
+        pa.OSFile(os.fspath(path), "wb") as file,
+        pq.ParquetWriter(file, schema, compression=compression, use_dictionary=repeating) as writer,
+    ):
+        for group in groups:
+            writer.write_table(group, row_group_size=len(group))
+
+
+def _encode_ipc(path: Path, schema: pa.Schema, groups: Iterable[pa.Table]) -> None:
+    with pa.OSFile(os.fspath(path), "wb") as file, pa.ipc.new_file(file, schema) as writer:
+        for group in groups:
+            writer.write_table(group.combine_chunks())
+
+
+IPC = Format((".arrow", ".feather", ".ipc"), _encode_ipc)
+
+
+def write(
+    tables: Iterator[Table],
+    given: PathLike,
+    format: Format,
+    *,
+    overwrite: bool,
+    detach: bool,
+    group_rows: int | None,
+    sidecars: Sequence[str],
+    threads: int,
+) -> Path:
+    """Write `tables`, of which there is at least one, to a file or a folder of parts."""
+    if not os.fspath(given) or "://" in os.fspath(given):
+        raise ValueError(f"Give a path on a local file system, not {given!r}")
+    if unknown := set(sidecars) - schemas.SIDECARS.keys():
+        raise ValueError(f"sidecars must be among {list(schemas.SIDECARS)}, not {sorted(unknown)}")
+    path = Path(given).expanduser()
+    is_file = path.suffix.lower() in format.suffixes and not (
+        path.is_dir() or str(given).endswith("/")
+    )
+    if is_file:
+        destination = atomic.new_file(path, partial(overwriting.check_file, path, overwrite))
+    else:
+        destination = atomic.new_folder(path, partial(overwriting.earlier_data, path, overwrite))
+    with destination as temporary:
+        first = next(tables)
+        schema, arrow = first.schema, _exported(first, detach)
+        header = arrow_field.marked(arrow.schema, schema.tfmd)
+        later = (_like(schema, header, table, detach) for table in tables)
+        groups = _regrouped(chain([arrow], later), group_rows)
+        del first, arrow
+        try:
+            if is_file:
+                format.encode(temporary, header, groups)
+            else:
+                _write_parts(temporary, format, header, groups, min(threads, _MOST_THREADS))
+        except (pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
+            raise ConversionError(f"The table cannot be written: {error}") from error
+        for name in () if is_file else sidecars:
+            schemas.write_schema(schema, temporary, name)
+    return path
+
+
+def _exported(table: Table, detach: bool) -> pa.Table:
+    if not table.columns:
+        raise SchemaError("A table without columns cannot be written")
+    # Without its origin a column has one Arrow type, whichever chunk it came from.
+    plain = [column.described(column.schema.evolve(origin=None)) for column in table.columns]
+    return Table(plain, table.schema).to_arrow(detach=detach)
+
+
+def _like(schema: Schema, header: pa.Schema, table: Table, detach: bool) -> pa.Table:
+    if table.keys() == set(schema.column_names):
+        arrow = _exported(table.select(schema.column_names), detach)
+        if arrow.schema.equals(header):
+            # The first table's bounds go in the footer, so all rows must keep to them.
+            for column in schema:
+                if table.schema[column.name].shape != column.shape:
+                    table[column.name].conformed(column)
+            return arrow
+    raise SchemaError(
+        f"The first table has {schema}, but a later one has {table.schema}",
+        "Give every table the same columns, or pass schema=.",
+    )
+
+
+def _regrouped(tables: Iterable[pa.Table], rows: int | None) -> Iterator[pa.Table]:
+    """The rows in groups of `rows`, or else of about `GROUP_BYTES`."""
+    held: list[pa.Table] = []
+    filled = 0.0  # as a part of one group
+    for table in tables:
+        whole = rows or max(1.0, len(table) * GROUP_BYTES / max(table.nbytes, 1))
+        while len(table):
+            room = max(1, round((1 - filled) * whole))
+            held.append(table.slice(0, room))
+            if len(table) < room:
+                filled += len(table) / whole
+                break
+            yield pa.concat_tables(held)
+            held, filled, table = [], 0.0, table.slice(room)
+    if held:
+        yield pa.concat_tables(held)
+
+
+def _write_parts(
+    folder: Path, format: Format, schema: pa.Schema, groups: Iterator[pa.Table], threads: int
+) -> None:
+    def write_part(path: Path, part: list[pa.Table]) -> None:
+        format.encode(path, schema, part)
+        atomic.sync(path)
+
+    # Readers skip these names, so what a crash leaves behind is not even a part of a data set.
+    paths: list[Path] = []
+    pending: deque[Future[None]] = deque()
+    with ThreadPoolExecutor(threads + 1, "merlin-arrow-writer") as pool:  # one waits for the disk
+        while (part := list(islice(groups, _GROUPS_IN_A_FILE))) or not paths:
+            paths.append(folder / f"_{len(paths)}.partial")
+            pending.append(pool.submit(write_part, paths[-1], part))
+            if len(pending) > threads:
+                pending.popleft().result()
+        for future in pending:
+            future.result()
+    for number, path in enumerate(paths):
+        # Padded, so that readers which sort names as text find the rows in order too.
+        path.rename(folder / f"part_{number:0{len(str(len(paths) - 1))}}{format.suffixes[0]}")

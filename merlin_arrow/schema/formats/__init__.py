@@ -1,0 +1,1 @@
+"""The formats that schemas are stored in, one to a module."""

@@ -1,0 +1,196 @@
+import pickle
+import shutil
+from collections import Counter
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import merlin_arrow as ma
+from merlin_arrow.pipeline import vocabulary as module
+from tests.stored import FORMAT_1, NVTABULAR
+
+
+@pytest.fixture(params=[False, True], ids=["Arrow", "kernel"])
+def search(request, monkeypatch):
+    monkeypatch.setattr(module, "worth_a_kernel", lambda _: request.param)
+
+
+@pytest.mark.parametrize(
+    "path", sorted(NVTABULAR.glob("*/categories/unique.*")), ids=lambda x: x.name
+)
+def test_ids_are_those_that_pandas_reads(path, search):
+    frame, vocabulary = pd.read_parquet(path), ma.Vocabulary.read(path)
+    values = frame.iloc[:, 0].tolist()
+    assert vocabulary.encode(values).to_pylist() == frame.index.tolist()
+    assert vocabulary.decode(frame.index).to_pylist() == values
+    assert (vocabulary.cardinality, frame.index[0]) == (frame.index[-1] + 1, 3)
+
+
+def test_decoding_gives_the_counts_that_nvtabular_saw():
+    dataset = ma.read_parquet(NVTABULAR / "clicks" / "data")
+    vocabulary = ma.Vocabulary.find(dataset.schema["C2"])
+    seen = Counter(vocabulary.decode(dataset.collect()["C2"]).to_pylist())
+    assert [seen[value] for value in vocabulary.values.to_pylist()] == vocabulary.counts.to_pylist()
+
+
+KINDS = [
+    st.integers(-(2**63), 2**63 - 1),
+    st.integers(0, 5),
+    st.text(max_size=9),
+    st.binary(max_size=2),
+    st.floats(allow_nan=False),
+    st.booleans(),
+    st.dates(),
+    st.datetimes(),
+]
+
+
+@given(data=st.data())
+def test_against_a_dict(data, search):
+    kind = data.draw(st.sampled_from(KINDS))
+    seen = data.draw(st.lists(st.none() | kind, max_size=30))
+    counts = Counter(value for value in seen if value is not None)
+    order = sorted(counts, key=lambda value: (-counts[value], value))
+    vocabulary = ma.Vocabulary.fit({"x": seen}, "x")
+    assert vocabulary.values.to_pylist() == order
+
+    item = st.none() | kind | st.sampled_from(seen or [None])
+    rows = data.draw(st.lists(st.none() | st.lists(item, max_size=4), max_size=4)) + [[]]
+    lookup = {value: i + 3 for i, value in enumerate(order)} | {None: 1}
+    encoded = vocabulary.encode(rows)
+    assert encoded.to_pylist() == [row and [lookup.get(x, 2) for x in row] for row in rows]
+    decoded = [row and [x if x in counts else None for x in row] for row in rows]
+    assert vocabulary.decode(encoded).to_pylist() == decoded
+
+
+def test_many_values(search):
+    rng = np.random.default_rng(0)
+    known, asked = rng.permutation(50_000)[:20_000] << 32, rng.integers(0, 50_000, 30_000) << 32
+    lookup = {value: i + 3 for i, value in enumerate(known.tolist())}
+    for dtype in (np.int64, str):
+        encoded = ma.Vocabulary(known.astype(dtype)).encode(pa.array(asked.astype(dtype))[5:])
+        assert encoded.to_pylist() == [lookup.get(value, 2) for value in asked[5:].tolist()]
+
+
+def test_columns_keep_their_framework_shape_and_tags(backend):
+    vocabulary = ma.Vocabulary(["a", "b"], name="word")
+    schema = [ma.ColumnSchema("x", tags=["item", "continuous"])]
+    padded = ma.table({"x": [["b", None], ["z"]]}, schema).to(backend).pad(3)["x"]
+    encoded = vocabulary.encode(padded)
+    assert (encoded.backend, np.asarray(encoded.values).tolist()) == (
+        backend,
+        [[4, 1, 0], [2, 0, 0]],
+    )
+    assert (encoded.schema.tags, encoded.schema.int_domain) == (
+        {"item", "categorical"},
+        (0, 4, "word"),
+    )
+    assert vocabulary.decode(encoded).to_pylist() == [["b", None, None], [None] * 3]
+    assert ma.Vocabulary.fit({"x": padded}, "x").values.to_pylist() == ["b", "z"]
+
+
+def test_types_are_matched_exactly_or_raise(search):
+    numbers = ma.Vocabulary([7, 2**53 + 1])
+    assert numbers.encode([7.0, np.nan, 2.0**53]).to_pylist() == [3, 1, 2]
+    assert numbers.encode(np.array([7], np.uint8)).to_pylist() == [3]
+    assert ma.Vocabulary(["é"]).encode(["é".encode()]).to_pylist() == [3]
+    for values in (["7"], [7.5]):
+        with pytest.raises(ma.ConversionError, match="'column'"):
+            numbers.encode(values)
+    for bad in (-1, 5):
+        with pytest.raises(ma.ConversionError, match=f"holds {bad}, but ids run from 0 to 4"):
+            numbers.decode([3, bad])
+    for values in ([1, 1], [1, None], [0.0, -0.0], [[1]]):
+        with pytest.raises(ma.SchemaError):
+            ma.Vocabulary(values)
+
+
+def test_fitting_a_stream(tmp_path, monkeypatch):
+    monkeypatch.setattr(module, "_FEWEST_TO_MERGE", 2)
+    rows = {"a": [1, 2, 2, 9], "b": pa.array([[2, 3], [3], [], [1, 3]], pa.list_(pa.int8()))}
+    dataset = ma.read_parquet(ma.write_parquet(rows, tmp_path / "data", row_group_rows=1))
+    for data in (dataset, iter(dataset.batch(1)), rows):
+        joint = ma.Vocabulary.fit(data, ["a", "b"], min_count=2)
+        assert (joint.name, joint.values.to_pylist(), joint.counts.to_pylist()) == (
+            "a_b",
+            [2, 3, 1],
+            [3, 3, 2],
+        )
+    assert ma.Vocabulary.fit(dataset, "a", max_size=5).cardinality == 5
+    with pytest.raises(ma.SchemaError, match="cannot hold"):
+        ma.Vocabulary.fit({"a": [1], "b": ["1"]}, ["a", "b"])
+
+
+def test_saving(tmp_path):
+    vocabulary = ma.Vocabulary.fit({"city": ["Åre", "Lima", "Lima"]}, "city")
+    path = vocabulary.write(tmp_path / "categories")
+    assert pd.read_parquet(path).to_dict() == {
+        "city": {3: "Lima", 4: "Åre"},
+        "city_size": {3: 2, 4: 1},
+    }
+    for again in (ma.Vocabulary.read(path), ma.Vocabulary.read(FORMAT_1 / path.name)):
+        assert (again, again.counts.to_pylist()) == (pickle.loads(pickle.dumps(vocabulary)), [2, 1])
+    with pytest.raises(FileExistsError):
+        vocabulary.write(path)
+    data = ma.write_parquet({"city": ma.Vocabulary.read(path).encode(["Åre"])}, tmp_path / "data")
+    assert ma.Vocabulary.find(ma.read_parquet(data).schema["city"]) == vocabulary
+
+
+@pytest.mark.parametrize("kept", ["categories", "workflow", "workflow_head"])
+def test_found_after_the_folder_has_moved(kept, tmp_path, monkeypatch):
+    for part in ("data", kept):
+        shutil.copytree(NVTABULAR / "clicks" / part, tmp_path / "moved" / part)
+    expected = ma.Vocabulary.read(NVTABULAR / "clicks" / "categories" / "unique.C1.parquet")
+    decoy = ma.Vocabulary(expected.values[::-1], name="C1")
+    monkeypatch.chdir(decoy.write(tmp_path / "x" / "y" / "categories").parent.parent)
+    schemas = [ma.Schema.read(tmp_path / "moved/data/.merlin/schema.json")]
+    schemas += [ma.read_parquet(tmp_path / "moved" / "data").collect().to("torch").schema]
+    assert [ma.Vocabulary.find(schema["C1"]) for schema in schemas] == [expected] * 2
+
+
+def test_a_vocabulary_from_another_fit_is_not_taken(tmp_path):
+    data = shutil.copytree(NVTABULAR / "clicks" / "data", tmp_path / "a" / "b" / "data")
+    schema = ma.Schema.read(data)
+    with pytest.raises(FileNotFoundError, match="root="):
+        ma.Vocabulary.find(schema["C1"])
+    right = ma.Vocabulary.find(schema["C1"], root=NVTABULAR / "clicks")
+    ma.Vocabulary(right.values[1:], name="C1").write(data.parent / "categories")
+    with pytest.raises(ma.SchemaError, match="another fit"):
+        ma.Vocabulary.find(schema["C1"])
+    right.write(data.parent / "first" / "categories")
+    assert ma.Vocabulary.find(schema["C1"]) == right
+    ma.Vocabulary(right.values[::-1], name="C1").write(data.parent / "second" / "categories")
+    with pytest.raises(ma.SchemaError, match="which differ"):
+        ma.Vocabulary.find(schema["C1"])
+    with pytest.raises(ma.SchemaError, match="no cat_path"):
+        ma.Vocabulary.find(schema["I1"])
+
+
+def test_other_numberings(tmp_path):
+    def saved(name, values, index):
+        pd.DataFrame({"x": values}, index=index).to_parquet(tmp_path / name)
+        return ma.Vocabulary.read(tmp_path / name)
+
+    old = saved("old", [None, "a"], pd.RangeIndex(2))
+    assert old.encode(["a", None, "z"]).to_pylist() == [1, 0, 0]
+    hashed = saved("hashed", ["a", "b"], [6, 7])
+    assert hashed.encode(["b", None]).to_pylist() == [7, 1]
+    with pytest.raises(ma.ConversionError, match="4 buckets"):
+        hashed.encode(["z"])
+    assert ma.Vocabulary.read(hashed.write(tmp_path / "again")) == hashed
+    (tmp_path / "parts").mkdir()
+    saved("parts/part.2.parquet", ["a"], pd.RangeIndex(3, 4))
+    saved("parts/part.10.parquet", ["b"], pd.RangeIndex(4, 5))
+    assert ma.Vocabulary.read(tmp_path / "parts") == ma.Vocabulary(["a", "b"])
+    with pytest.raises(ma.DataError, match="not consecutive"):
+        saved("sorted", ["a", "b"], [4, 3])
+    pq.write_table(pq.read_table(tmp_path / "parts" / "part.2.parquet")[:0], tmp_path / "cut")
+    with pytest.raises(ma.DataError, match="Rows were added or removed"):
+        ma.Vocabulary.read(tmp_path / "cut")
+    with pytest.raises(ma.DataError, match="one column of values"):
+        ma.Vocabulary.read(NVTABULAR / "clicks" / "data")
