@@ -74,6 +74,7 @@ def jobs(folder: Path, seed: int, rows: int) -> Iterator[Job]:
     for kind, dtype in (("integers", pa.int64()), ("strings", pa.large_string())):
         values, data = (pa.array(x).cast(dtype) for x in (known, seen))
         vocabulary, index = ma.Vocabulary(values), pd.Index(values.to_pandas())
+        vocabulary.encode(pa.concat_arrays([values] * 25))  # as much work as loads the kernels
         series, column = data.to_pandas(), pl.Series(data)
         others = {
             "pandas Index": partial(index.get_indexer, series),

@@ -39,5 +39,7 @@ def against_the_best(jobs: Callable[[int], Iterable[Job]], sizes: Iterable[int])
         for job, ours, others in jobs(rows):
             took = interleaved({k: partial(seconds, x) for k, x in ({"": ours} | others).items()})
             best = min(others, key=took.__getitem__)
-            mine, theirs = (f"{took[name] / 1000:.3g}" for name in ("", best))
+            mine, theirs = (
+                f"{took[name] / 1000:,.{2 if took[name] < 10**4 else 0}f}" for name in ("", best)
+            )
             row(job, f"{rows:,}", mine, best, theirs, f"{took[best] / took['']:.2f}")

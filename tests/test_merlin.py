@@ -203,7 +203,7 @@ def test_merlins_objects_are_taken_as_they_are(tmp_path):
     from merlin.table import TensorTable
     arrays = {"a": np.arange(2), "h__values": np.arange(3), "h__offsets": np.array([0, 1, 3])}
     schema = Schema([
-        ColumnSchema("h", [Tags.ITEM_ID, "mine"], {"domain": {"max": 4}}, "int32", dims=(2, (1, 4))),
+        ColumnSchema("h", [Tags.ITEM_ID, "my"], {"domain": {"max": 4}}, "int32", dims=(2, (1, 4))),
         ColumnSchema("a", dtype=np.dtype(object)),
     ])
     tensors = TensorTable(arrays).as_tensor_type(torch.Tensor)
@@ -219,7 +219,7 @@ def test_merlins_objects_are_taken_as_they_are(tmp_path):
         "h",
         dtype="int32",
         dims=(None, (1, 4)),
-        tags=["item_id", "mine"],
+        tags=["item_id", "my"],
         properties={"domain": {"max": 4}},
     )
     assert run(sys.executable, textwrap.dedent(code), tmp_path, **overlay) == [

@@ -190,6 +190,12 @@ def test_saved_on_windows(format, encoding, tmp_path):
     assert exactly(ma.Schema.read(tmp_path / "schema.txt")) == exactly(stored.table().schema)
 
 
+def test_whole_numbers_may_have_a_point(tmp_path):
+    text = native(name="a", dims=[None, 2.0, {"max": 3.0}]).replace(": 1,", ": 1.0,")
+    (tmp_path / "a").write_text(text)
+    assert ma.Schema.read(tmp_path / "a")["a"].shape == (None, 2, (0, 3))
+
+
 def test_json_as_protobuf_itself_writes_it(tmp_path):
     path = NVTABULAR / "ragged" / "data" / "schema.pbtxt"
     message = text_format.Parse(path.read_text(), schema_pb2.Schema())
@@ -235,10 +241,11 @@ def native(**column):
         ('{"feature": [{"name": "a", "type": "INTEGER"}]}', "INTEGER"),
         ('{"feature": [{"name": "a"}, {"name": "a", "type": "INT"}]}', "Two columns are named 'a'"),
         ('{"feature": [3]}', "cannot be read"),
+        ('{"feature": [{"type": "INT"}]}', "has no name"),
         ('[{"name": "a", "type": "STRING"}]', "not a schema"),
         ('{"format_version": 2, "output_node_id": 0}', "format version 2"),
         ('feature {\n name: "a"\n value_count { min: 3 max: 2 } }', "greater than its max"),
-        ('feature {\n name: "a" typo: 1 }', r"2:12.*typo"),
+        ('feature {\n name: "a" typo: 1 }', r"2:\d+.*typo"),
         ('feature { name: "é" }'.encode("cp1252"), "UTF-8"),
         ("[" * 100_000, "nested too deeply"),
     ],

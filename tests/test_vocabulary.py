@@ -60,7 +60,7 @@ def test_against_a_dict(data, search):
     assert vocabulary.values.to_pylist() == order
 
     item = st.none() | kind | st.sampled_from(seen or [None])
-    rows = data.draw(st.lists(st.none() | st.lists(item, max_size=4), max_size=4)) + [[]]
+    rows = [*data.draw(st.lists(st.none() | st.lists(item, max_size=4), max_size=4)), []]
     lookup = {value: i + 3 for i, value in enumerate(order)} | {None: 1}
     encoded = vocabulary.encode(rows)
     assert encoded.to_pylist() == [row and [lookup.get(x, 2) for x in row] for row in rows]

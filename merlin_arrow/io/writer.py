@@ -25,6 +25,8 @@ GROUP_BYTES = 32 << 20
 """A default shuffle window then draws on 16 row groups, each large enough to decode quickly."""
 _GROUPS_IN_A_FILE = 2
 _MOST_THREADS = 8
+# Past this, a column is written plainly. pyarrow's own 1 MiB doubles the time that ids take.
+_DICTIONARY_BYTES = 64 << 10
 
 Encode = Callable[[Path, pa.Schema, Iterable[pa.Table]], None]
 
@@ -57,7 +59,13 @@ def _encode_parquet(
     repeating = [leaf.path for leaf in leaves if leaf.physical_type not in ("FLOAT", "DOUBLE")]
     with (
         pa.OSFile(os.fspath(path), "wb") as file,
-        pq.ParquetWriter(file, schema, compression=compression, use_dictionary=repeating) as writer,
+        pq.ParquetWriter(
+            file,
+            schema,
+            compression=compression,
+            use_dictionary=repeating,
+            dictionary_pagesize_limit=_DICTIONARY_BYTES,
+        ) as writer,
     ):
         for group in groups:
             writer.write_table(group, row_group_size=len(group))

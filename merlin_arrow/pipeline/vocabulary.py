@@ -164,8 +164,8 @@ class Vocabulary:
         name, ids = given.schema.name, self.ids
         keys = self._comparable(flat_values(given), name)
         positions = self._positions(keys)
-        result = np.where(positions < 0, ids.oov, positions + ids.first)
         is_unknown = positions < 0 if ids.first - ids.oov > 1 else None
+        result = np.add(positions, ids.first, out=positions)  # the id before the first is unknown
         is_null = np.asarray(keys.is_null()) if keys.null_count else None
         for flags, reserved in ((is_null, ids.null), (padding(given), 0)):
             if flags is not None:
@@ -220,7 +220,7 @@ class Vocabulary:
             )
         )
         values = _without_nan(values)
-        if found != wide:
+        if values.type != wide.arrow:
             values = column(values, name=name).conformed(ColumnSchema(name, dtype=wide)).to_arrow()
         return values
 
@@ -238,7 +238,7 @@ class Vocabulary:
             self._table = HashTable(self._keys)
         if self._table is not None:
             return self._table.positions(keys)
-        return np.asarray(pc.index_in(keys, self._keys).fill_null(-1), np.int64)
+        return np.array(pc.index_in(keys, self._keys).fill_null(-1), np.int64)
 
 
 def _without_nan(values: pa.Array) -> pa.Array:

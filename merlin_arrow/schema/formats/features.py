@@ -14,9 +14,10 @@ from typing import Any
 import numpy as np
 from tensorflow_metadata.proto.v0 import schema_pb2
 
+from merlin_arrow.errors import SchemaError
 from merlin_arrow.schema.column import ColumnSchema
-from merlin_arrow.schema.dtype import DType
 from merlin_arrow.schema.formats import merlin, native
+from merlin_arrow.schema.formats.parsing import whole
 from merlin_arrow.schema.properties import freeze
 from merlin_arrow.schema.tags import Tags
 
@@ -45,6 +46,8 @@ _DOMAINS = {_INT: "int_domain", _FLOAT: "float_domain"}
 
 def read(feature: Feature, extra: Extra, bounds: Mapping[str, float] | None = None) -> ColumnSchema:
     """Takes what it understands out of `feature`. `bounds` are a float domain's, unrounded."""
+    if not feature.HasField("name"):
+        raise SchemaError("A feature has no name", "Give it its column's.")
     stored = extra.get(_EXACT)
     column = _read_plainly(feature, extra, bounds or {})
     if stored is not None:
@@ -107,7 +110,7 @@ def _text(value: Any) -> str:
 def _read_plainly(feature: Feature, extra: Extra, bounds: Mapping[str, float]) -> ColumnSchema:
     annotation = feature.annotation
     extra = _from_comments(annotation) | extra if annotation.comment else extra
-    properties = {key: _whole(x) for key, x in extra.items() if key not in _RESERVED}
+    properties = {key: whole(x) for key, x in extra.items() if key not in _RESERVED}
     tags = merlin.tag_names(annotation.tag)
     if tags:
         annotation.ClearField("tag")
@@ -131,15 +134,6 @@ def _from_comments(annotation: Any) -> Extra:
                 found |= parsed
                 annotation.comment.remove(comment)
     return found
-
-
-def _whole(value: Any) -> Any:
-    """Merlin stores every number as a double, and most were integers."""
-    if isinstance(value, float):
-        return int(value) if value.is_integer() and abs(value) <= 2**53 else value
-    if isinstance(value, dict):
-        return {key: _whole(item) for key, item in value.items()}
-    return list(map(_whole, value)) if isinstance(value, list) else value
 
 
 def _float32(value: float) -> float:
@@ -177,7 +171,7 @@ def _read_dims(feature: Feature, extra: Extra) -> list[Any]:
     if counts:
         feature.ClearField("value_count")
     if dims := extra.get("_dims"):
-        return [None, *_whole(dims)[1:]]
+        return [None, *whole(dims)[1:]]
     if counts:
         return [None, (counts[0], counts[1] or None)]
     return [None, None] if extra.get("is_list") else []
@@ -201,7 +195,7 @@ def _write_plainly(column: ColumnSchema) -> tuple[Feature, Extra, dict[str, floa
         feature.type = _TYPES[column.dtype.kind]
     if feature.type in _DOMAINS:
         if column.doubt != "width":
-            extra["dtype_item_size"] = float(max(DType(column.dtype).arrow.bit_width, 8))
+            extra["dtype_item_size"] = float(max(column.dtype.arrow.bit_width, 8))
         if extra.pop("domain", None) is not None:
             bounds = _write_domain(feature, column)
     return feature, extra, bounds

@@ -9,6 +9,7 @@ from typing import Any
 
 from merlin_arrow.errors import SchemaError
 from merlin_arrow.schema.column import ColumnSchema, Parent
+from merlin_arrow.schema.formats.parsing import whole
 from merlin_arrow.schema.shape import Dimension
 
 FORMAT = "merlin-arrow-schema"
@@ -25,7 +26,7 @@ def to_document(columns: Iterable[ColumnSchema], tfmd: bytes = b"") -> dict[str,
 
 def from_document(document: dict[str, Any]) -> tuple[list[ColumnSchema], bytes]:
     """The columns, and what TensorFlow Metadata said of the schema as a whole."""
-    check_version(document["version"], VERSION, "schema")
+    check_version(whole(document["version"]), VERSION, "schema")
     _check_keys(document, {"$schema", "format", "version", "columns", "tfmd"})
     return list(map(_column, _listed(document["columns"]))), _bytes(document)
 
@@ -64,11 +65,11 @@ def _column(entry: dict[str, Any]) -> ColumnSchema:
     column = ColumnSchema(
         entry["name"],
         dtype=entry.get("dtype"),
-        dims=list(map(_dimension, _listed(entry.get("dims", [])))),
+        dims=list(map(_dimension, _listed(whole(entry.get("dims", []))))),
         tags=_listed(entry.get("tags", [])),
         properties=_decoded(entry.get("properties")),
     )
-    parents = tuple(Parent(**parent) for parent in _listed(entry.get("parents", [])))
+    parents = tuple(Parent(**parent) for parent in _listed(whole(entry.get("parents", []))))
     root_kind, depths = entry.get("root_kind", "struct"), [parent.depth for parent in parents]
     if (
         not column.name.endswith("".join(f".{parent.field}" for parent in parents))

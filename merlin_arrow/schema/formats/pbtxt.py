@@ -17,7 +17,8 @@ _HEADER = "# proto-message: tensorflow.metadata.v0.Schema\n"
 
 def from_text(text: str) -> tuple[list[ColumnSchema], bytes]:
     with parsing("protobuf text", text_format.ParseError, message.DecodeError):
-        schema = text_format.Parse(text, schema_pb2.Schema())
+        # The parser would spend a quarter of its time on indentation.
+        schema = text_format.ParseLines(map(str.strip, text.split("\n")), schema_pb2.Schema())
         columns = [features.read(feature, _unpacked(feature)) for feature in schema.feature]
     schema.ClearField("feature")
     return columns, schema.SerializeToString()

@@ -7,6 +7,7 @@ from typing import Any
 from merlin_arrow.errors import SchemaError
 from merlin_arrow.schema.column import ColumnSchema
 from merlin_arrow.schema.formats import merlin
+from merlin_arrow.schema.formats.parsing import whole
 
 
 def from_document(graph: dict[str, Any]) -> list[ColumnSchema]:
@@ -23,8 +24,8 @@ def from_document(graph: dict[str, Any]) -> list[ColumnSchema]:
 
 def _column(entry: dict[str, Any]) -> ColumnSchema:
     dtype = entry.get("dtype") or {}
-    dims: list[Any] = [(dim["min"], dim["max"]) for dim in dtype.get("shape") or ()]
-    properties = entry.get("properties") or {}
+    dims: list[Any] = [(dim["min"], dim["max"]) for dim in whole(dtype.get("shape") or [])]
+    properties = whole(entry.get("properties") or {})
     if not dims and entry.get("is_list") and "value_count" not in properties:
         dims = [None, None]
     name = dtype.get("name", "unknown")
