@@ -63,7 +63,7 @@ def _open(path: Path, columns: list[int] | None = None) -> pa.RecordBatchReader:
 def _in_order(reader: pa.RecordBatchReader) -> Iterator[pa.RecordBatch]:
     if isinstance(reader, pa.RecordBatchFileReader):
         return map(reader.get_batch, range(reader.num_record_batches))
-    return iter(reader)
+    return (batch for batch in reader)
 
 
 def _describe(path: Path, previous: IpcFile | None) -> IpcFile:
