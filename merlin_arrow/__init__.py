@@ -1,5 +1,6 @@
 """Columnar data into and between ML frameworks."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from merlin_arrow import frames  # noqa: F401 (registers pandas and polars)
@@ -13,6 +14,7 @@ from merlin_arrow.errors import (
     Error,
     NullError,
     SchemaError,
+    StateError,
 )
 from merlin_arrow.schema import ColumnSchema, Dimension, Domain, DType, Schema, Shape, Tags
 from merlin_arrow.table import Column, Table, column, concat, convert, table
@@ -23,8 +25,10 @@ if TYPE_CHECKING:
         Loader,
         TensorSpec,
         Vocabulary,
+        dataset,
         read_ipc,
         read_parquet,
+        synthetic,
         write_ipc,
         write_parquet,
     )
@@ -50,6 +54,7 @@ __all__ = [
     "Schema",
     "SchemaError",
     "Shape",
+    "StateError",
     "Table",
     "Tags",
     "TensorSpec",
@@ -58,8 +63,11 @@ __all__ = [
     "column",
     "concat",
     "convert",
+    "dataset",
+    "ops",
     "read_ipc",
     "read_parquet",
+    "synthetic",
     "table",
     "write_ipc",
     "write_parquet",
@@ -70,9 +78,9 @@ def __getattr__(name: str) -> Any:
     # The pipeline needs pyarrow's parquet and file systems, which would double the import time.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from merlin_arrow import pipeline
-
-    return getattr(pipeline, name)
+    if name == "ops":
+        return import_module("merlin_arrow.ops")
+    return getattr(import_module("merlin_arrow.pipeline"), name)
 
 
 def __dir__() -> list[str]:

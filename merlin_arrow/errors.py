@@ -61,3 +61,7 @@ class BackendUnavailableError(Error, ImportError):
 
 class DataError(Error, OSError, ValueError):
     """A file or folder cannot be read as data."""
+
+
+class StateError(Error, ValueError):
+    """A loader's state cannot be saved, or does not fit the loader."""

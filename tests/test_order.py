@@ -15,7 +15,7 @@ import merlin_arrow as ma
 from merlin_arrow.backends.scatter import Permutation
 from merlin_arrow.io.decoder import Decoder
 from merlin_arrow.pipeline import order
-from merlin_arrow.pipeline.engine import Run
+from merlin_arrow.pipeline import passes
 from tests.support import ids, write, write_ids
 
 UNEVEN = [(i * 37) % 90 + 1 for i in range(20)]
@@ -101,8 +101,8 @@ def test_any_window_can_be_read_without_those_before_it(tmp_path):
     dataset = ma.read_parquet(write_ids(tmp_path, [100, 5, 5, 30])).shuffle(3, 12)
     rows, plan = epoch(dataset), dataset._plan
     for window in plan.windows(0):
-        with closing(Run(plan, [window])) as run:
-            assert ids(t.to_dict() for t in run.tables()) == rows[window.start :][: window.rows]
+        alone = passes.rows_between(plan, window.start, window.start + window.rows)
+        assert ids([alone]) == rows[window.start :][: window.rows]
 
 
 def test_mixing_against_cost(tmp_path, monkeypatch):

@@ -109,7 +109,7 @@ def write(
         schema, arrow = first.schema, _exported(first, detach)
         header = arrow_field.marked(arrow.schema, schema.tfmd)
         later = (_like(schema, header, table, detach) for table in tables)
-        groups = _regrouped(chain([arrow], later), group_rows)
+        groups = regrouped(chain([arrow], later), group_rows)
         del first, arrow
         try:
             if is_file:
@@ -146,7 +146,7 @@ def _like(schema: Schema, header: pa.Schema, table: Table, detach: bool) -> pa.T
     )
 
 
-def _regrouped(tables: Iterable[pa.Table], rows: int | None) -> Iterator[pa.Table]:
+def regrouped(tables: Iterable[pa.Table], rows: int | None) -> Iterator[pa.Table]:
     """The rows in groups of `rows`, or else of about `GROUP_BYTES`."""
     held: list[pa.Table] = []
     filled = 0.0  # as a part of one group

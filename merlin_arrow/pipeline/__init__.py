@@ -3,7 +3,7 @@
 from merlin_arrow.pipeline.dataset import Dataset
 from merlin_arrow.pipeline.loader import Loader, TensorSpec
 from merlin_arrow.pipeline.sinks import write_ipc, write_parquet
-from merlin_arrow.pipeline.sources import read_ipc, read_parquet
+from merlin_arrow.pipeline.sources import dataset, read_ipc, read_parquet, synthetic
 from merlin_arrow.pipeline.vocabulary import Vocabulary
 
 __all__ = [
@@ -11,8 +11,10 @@ __all__ = [
     "Loader",
     "TensorSpec",
     "Vocabulary",
+    "dataset",
     "read_ipc",
     "read_parquet",
+    "synthetic",
     "write_ipc",
     "write_parquet",
 ]

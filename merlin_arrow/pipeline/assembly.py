@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
+from typing import TYPE_CHECKING, NamedTuple
 
 from merlin_arrow.backends import NUMPY
 from merlin_arrow.backends.numpy import HOST
 from merlin_arrow.errors import Error
 from merlin_arrow.io.decoder import Chunk
 from merlin_arrow.pipeline import arrange
+from merlin_arrow.pipeline.batching import joined
 from merlin_arrow.pipeline.order import Window
 from merlin_arrow.pipeline.plan import Plan
+from merlin_arrow.pipeline.shares import Ranges, within
+from merlin_arrow.pipeline.steps import Step
 from merlin_arrow.table import Column, Table
 from merlin_arrow.table.conform import conform
 from merlin_arrow.table.layout import concat_rows, slice_rows
@@ -24,69 +28,136 @@ Finish = Callable[[Table], Table]
 _BATCHES_WORTH_A_COPY = 8
 
 
+class Visit(NamedTuple):
+    """A window, and the ranges of its rows that are delivered."""
+
+    window: Window
+    spans: Ranges
+    position: int
+    """Of the window's first row, in the epoch."""
+    delivered: int
+    """The rows that the pass has delivered before it."""
+
+
+class Block(NamedTuple):
+    """Rows of a window that go through the steps together, and the ranges of them that are kept."""
+
+    start: int
+    stop: int
+    kept: Ranges
+
+
+def run_steps(plan: Plan, steps: Sequence[Step], table: Table, epoch: int, position: int) -> Table:
+    seed = plan.shuffle.seed if plan.shuffle else 0
+    for number, step in enumerate(steps):
+        table = step(table, (seed, epoch, position, number, steps is plan.batch_steps))
+    return table
+
+
 class Assembly:
     """Call `prepare`, then `join` for all columns, then `block`; each from any thread."""
 
-    def __init__(self, plan: Plan, window: Window, finish: Finish | None) -> None:
-        self._plan, self._window, self._finish = plan, window, finish
+    def __init__(self, plan: Plan, visit: Visit, epoch: int, finish: Finish | None) -> None:
+        self._plan, self._visit, self._epoch, self._finish = plan, visit, epoch, finish
         self._permutation: Permutation | None = None
         self._columns: dict[str, arrange.Rows] = {}
-        size = plan.batch_size or 1
-        self._first_batch = min(-window.start % size, window.rows)
-        self._batches_end = window.rows - (window.rows - self._first_batch) % size
+        size, (start, stop) = plan.batch_size or 1, visit.spans[0]
+        self._first_batch = min(start + -visit.delivered % size, stop)
         # The caller still holds the last batch while the next windows load. As a view it would
         # keep this whole window alive, so the rows from here on are copied.
-        worth_copying = plan.batch_size and window.rows >= _BATCHES_WORTH_A_COPY * size
-        self._tail = self._batches_end - size if worth_copying else window.rows
+        rows, end = sum(high - low for low, high in visit.spans), visit.spans[-1][1]
+        worth_copying = plan.batch_size and rows >= _BATCHES_WORTH_A_COPY * size
+        self._tail = end - (visit.delivered + rows) % size - size if worth_copying else end
 
-    def edges(self, step: int) -> list[int]:
-        """Where blocks begin and end. Each holds whole batches, or else a part of one."""
-        body = range(self._first_batch, min(self._tail, self._batches_end), step)
-        return sorted({0, *body, self._tail, self._batches_end, self._window.rows})
+    def blocks(self, step: int) -> Iterator[Block]:
+        """Each holds whole batches of the kept rows or a part of one, unless slices forbid it."""
+        plan, delivered, size = self._plan, self._visit.delivered, self._plan.batch_size or 1
+        if plan.is_random and plan.is_counted:
+            yield from self._slices(int(plan.slice_rows))
+            return
+        most = plan.slice_rows
+        step = step if step <= most and not plan.is_random else int(most // size * size or most)
+        for start, stop in self._visit.spans:
+            first = min(start + -delivered % size, stop)
+            last, delivered = stop - (stop - first) % size, delivered + stop - start
+            tail = min(max(self._tail, first), stop)
+            marks = sorted({start, first, tail, last, stop})
+            edges = [x for low, high in pairwise(marks) for x in range(low, high, step)]
+            yield from (Block(low, high, [(low, high)]) for low, high in pairwise([*edges, stop]))
+
+    def _slices(self, size: int) -> Iterator[Block]:
+        """A random step sees the same slices whichever of their rows are wanted."""
+        kept: dict[int, Ranges] = {}
+        for start, stop in self._visit.spans:
+            for first in range(start - start % size, stop, size):
+                kept.setdefault(first, []).append((max(start, first), min(stop, first + size)))
+        rows = self._visit.window.rows
+        return (Block(first, min(first + size, rows), parts) for first, parts in kept.items())
 
     def prepare(self) -> None:
-        if self._window.seed is not None:
+        window = self._visit.window
+        if window.seed is not None:
             from merlin_arrow.backends.scatter import Permutation
 
-            self._permutation = Permutation(self._window.rows, self._window.seed)
+            self._permutation = Permutation(window.rows, window.seed)
 
     def join(self, names: list[str], results: list[list[Chunk]]) -> None:
         """Take the columns `names` out of the chunks that each decoding job gave."""
-        stored = self._plan.source.schema
+        plan, stored = self._plan, self._plan.input.schema
         columns = {stored[n]: [chunk.pop(n) for job in results for chunk in job] for n in names}
         if self._permutation:
-            whole, first = self._plan.moved_whole, self._first_batch
+            whole, first = plan.moved_whole, self._first_batch
             self._columns.update(arrange.permuted(columns, whole, self._permutation, first))
         else:
-            owned = self._finish is not None or not self._plan.source.is_mapped
+            is_edited = self._finish or plan.steps or plan.batch_steps
+            owned = bool(is_edited) or not plan.input.is_borrowed
             self._columns.update(
                 (c.name, arrange.in_order(chunks, owned)) for c, chunks in columns.items()
             )
 
-    def block(self, start: int, stop: int) -> Table:
-        schema, stored, columns = self._plan.schema, self._plan.source.schema, []
+    def block(self, block: Block) -> Table:
+        plan, (start, stop, kept), rows = self._plan, block, None
         try:
-            for column in schema:
-                layout = self._columns[column.name](start, stop)
-                if start >= self._tail:
-                    layout = concat_rows(HOST, layout, slice_rows(HOST, layout, 0, 0))
-                exact = column.name in self._plan.exact
-                layout = conform(layout, NUMPY, stored[column.name], column, exact)
-                columns.append(Column(column, layout))
-            table = Table(columns, schema)
+            table = self._read(start, stop)
+            table = run_steps(plan, plan.steps, table, self._epoch, self._visit.position + start)
+            if kept != [(start, stop)]:
+                rows = kept
+                table = joined([table[low - start : high - start] for low, high in kept])
+            if plan.batch_steps:
+                return table
+            table = delivered(plan, table)
             return self._finish(table) if self._finish else table
         except Error as error:
             if error.row is not None:
-                error.place = self._locate(start + error.row)
+                error.place = self._locate(rows or [(start, stop)], error.row)
             raise
 
-    def _locate(self, row: int) -> str:
-        """The file and row that a position in the window came from."""
+    def _read(self, start: int, stop: int) -> Table:
+        plan, columns = self._plan, []
+        for column in plan.read:
+            layout = self._columns[column.name](start, stop)
+            if start >= self._tail:
+                layout = concat_rows(HOST, layout, slice_rows(HOST, layout, 0, 0))
+            stored, exact = plan.input.schema[column.name], column.name in plan.exact
+            columns.append(Column(column, conform(layout, NUMPY, stored, column, exact)))
+        return Table(columns, plan.read)
+
+    def _locate(self, ranges: Ranges, row: int) -> str | None:
+        """The file and row that a row of these ranges of the window came from."""
+        if not all(step.keeps_rows for step in self._plan.steps):
+            return None
+        [(row, _)] = within(ranges, [(row, row + 1)])
         if self._permutation:
             row = int(self._permutation.sources()[row])
-        for piece in self._window.pieces:
+        for piece in self._visit.window.pieces:
             if row < piece.stop - piece.start:
                 break
             row -= piece.stop - piece.start
-        group = self._plan.source.groups[piece.group]
-        return f"{group.file.path}, row {group.first_row + piece.start + row}"
+        return self._plan.input.locate(piece.group, piece.start + row)
+
+
+def delivered(plan: Plan, table: Table) -> Table:
+    """The plan's columns in its order, which may be fewer than its steps leave."""
+    if table.schema is plan.schema:
+        return table
+    return Table([table[column.name].described(column) for column in plan.schema], plan.schema)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import pairwise, repeat
+from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -17,34 +19,54 @@ from merlin_arrow.table.tensors import Output
 from merlin_arrow.table.transfer import narrow_offsets
 
 
-def whole_batches(blocks: Iterator[Table], size: int, drop_last: bool) -> Iterator[Table]:
-    """The blocks of a run, with the parts of a batch that spans windows joined."""
+class Batches(NamedTuple):
+    """One or more batches of `size` rows."""
+
+    table: Table
+    size: int
+
+    def tables(self) -> Iterator[Table]:
+        return (
+            self.table.slice(start, self.size) for start in range(0, len(self.table), self.size)
+        )
+
+
+def whole_batches(
+    blocks: Iterator[Table], size: int, full: float, tail: Sequence[int], drop_last: bool
+) -> Iterator[Batches]:
+    """`full` batches of `size`, then those of the sizes `tail`, joined where they span blocks."""
     parts: list[Table] = []
-    missing = size
+    sizes, held = deque(tail), 0
     for block in blocks:
-        if len(block) >= size:
-            yield block
-        else:
-            parts.append(block)
-            missing -= len(block)
+        at, rows = 0, len(block)
+        while at < rows:
+            wanted = size if full else sizes[0]
+            count = 0 if held else int(min((rows - at) // wanted, full or 1))
+            taken = count * wanted or min(wanted - held, rows - at)
+            parts.append(block if taken == rows else block.slice(at, taken))
+            at, held = at + taken, held + taken
+            if held >= wanted:
+                if full:
+                    full -= held // wanted
+                else:
+                    sizes.popleft()
+                held = 0
+                made, parts = [Batches(joined(parts), wanted)], []
+                yield made.pop()
         del block  # it may be the last reference to a window
-        if not missing:
-            yield _joined(parts)
-            parts, missing = [], size
     if parts and not drop_last:
-        yield _joined(parts)
+        yield Batches(joined(parts), held)
 
 
-def _joined(parts: Sequence[Table]) -> Table:
+def joined(parts: Sequence[Table]) -> Table:
+    """Numpy-backed tables of one schema."""
+    if len(parts) == 1:
+        return parts[0]
     columns = (
         Column(same[0].schema, concat_rows(HOST, *(column.layout for column in same)))
         for same in zip(*(part.columns for part in parts), strict=True)
     )
     return Table(columns, parts[0].schema)
-
-
-def table_batches(table: Table, size: int) -> Iterator[Table]:
-    return (table.slice(start, size) for start in range(0, len(table), size))
 
 
 def tensor_batches(
@@ -55,7 +77,6 @@ def tensor_batches(
     The iterators are built from `map`, so a dense array costs one slice and one handover a
     batch, with no Python code in between.
     """
-    size = min(size, len(table))
     count = len(table) // size
     streams: dict[str, Iterator[Array]] = {}
     dense: dict[str, HostArray] = {}

@@ -5,23 +5,25 @@ from __future__ import annotations
 import importlib
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice, pairwise
-from typing import Any
+from itertools import islice
+from typing import Any, TypeVar
 
 from merlin_arrow.backends.memory import release_unused
 from merlin_arrow.errors import Error
-from merlin_arrow.io.decoder import Chunk, Cursor, Decoder
-from merlin_arrow.io.ipc import IpcReader
+from merlin_arrow.io.decoder import Chunk, Cursor
 from merlin_arrow.io.reader import JOB_BYTES, bundled
-from merlin_arrow.pipeline.assembly import Assembly, Finish
+from merlin_arrow.pipeline.assembly import Assembly, Finish, Visit
 from merlin_arrow.pipeline.order import Window
 from merlin_arrow.pipeline.plan import Plan
+from merlin_arrow.pipeline.shares import length
 from merlin_arrow.pipeline.workers import Task, Workers
 from merlin_arrow.table import Table
+
+T = TypeVar("T")
 
 # Within a window, later stages go first: they free memory, and their input is still in cache.
 _BLOCK, _JOIN, _PREPARE, _DECODE = range(4)
@@ -47,7 +49,8 @@ class Stopped(Error, RuntimeError):
 
 @dataclass
 class _Block:
-    window: Window
+    rows_after: int
+    """The rows that the pass delivers up to the end of its window."""
     rows: int
     task: Task | Callable[[], Task]
     """Until it is wanted, the function that submits it."""
@@ -60,17 +63,19 @@ class _Block:
 
 
 class Run:
-    """One pass over `windows`. Whoever makes it must close it.
+    """One pass over `visits`. Whoever makes it must close it.
 
     By default two windows are alive: the one being consumed and the next. Decoding or joining
     one takes up to twice its size, so large windows take turns, and peak near three in all.
     """
 
-    def __init__(self, plan: Plan, windows: Iterable[Window], finish: Finish | None = None) -> None:
+    def __init__(
+        self, plan: Plan, visits: Iterable[Visit], epoch: int, finish: Finish | None
+    ) -> None:
         if plan.shuffle:
             load_kernels()
-        self._plan, self._windows, self._finish = plan, iter(windows), finish
-        self._reader = plan.reader()
+        self._plan, self._visits, self._epoch, self._finish = plan, iter(visits), epoch, finish
+        self._reader = plan.input.reading(plan.read, plan.shuffle and plan.shuffle.window)
         self._step = _block_rows(plan)
         self._workers = Workers(plan.thread_count)
         self._blocks: deque[_Block] = deque()
@@ -81,17 +86,30 @@ class Run:
     def tables(self) -> Iterator[Table]:
         """Blocks that hold whole batches or a part of one. Let go of each before the next."""
         while self._look_ahead():
-            try:
-                self._blocks[0].submitted().result()
-            except CancelledError:
-                raise Stopped from None
+            _wait(self._blocks[0].submitted())
             yield self._blocks.popleft().table.pop()
+
+    def mapped(self, works: Iterator[Callable[[], T]]) -> Iterator[T]:
+        """The results of `works` in order, a few of which run ahead on the threads."""
+        ahead = self._plan.prefetch and self._plan.thread_count
+        pending: deque[tuple[Task, list[T]]] = deque()
+        while True:
+            for work in islice(works, ahead + 1 - len(pending)):
+                result: list[T] = []
+                pending.append(
+                    (self._workers.submit(partial(_keep, result.append, work), (-1,)), result)
+                )
+            if not pending:
+                return
+            _wait(pending[0][0])
+            yield pending.popleft()[1].pop()
 
     def close(self) -> None:
         self._workers.close()
         self._reader.close()
         self._blocks.clear()
         self._cursor_tasks.clear()
+        self._visits = iter(())  # which may hold the caller's generator
 
     def _look_ahead(self) -> bool:
         """Start what the next block and the prefetch need. False at the end of the epoch."""
@@ -100,12 +118,12 @@ class Run:
         plan, blocks = self._plan, self._blocks
         wanted = plan.prefetch * (plan.batch_size or 1)
         while not blocks or (wanted and self._rows_beyond_this_window() < wanted):
-            if (window := next(self._windows, None)) is None:
+            if (visit := next(self._visits, None)) is None:
                 break
-            self._start(window)
+            self._start(visit)
         if blocks:
             blocks[0].submitted()
-        room = wanted and max(wanted, plan.thread_count * self._step)
+        room = wanted and max(wanted, plan.thread_count * min(self._step, plan.slice_rows))
         for block in islice(blocks, 1, None):
             if room <= 0:
                 break
@@ -114,12 +132,13 @@ class Run:
         return bool(blocks)
 
     def _rows_beyond_this_window(self) -> int:
-        first, last = self._blocks[0].window, self._blocks[-1].window
-        return last.start + last.rows - first.start - first.rows
+        return self._blocks[-1].rows_after - self._blocks[0].rows_after
 
-    def _start(self, window: Window) -> None:
-        assembly, submit = Assembly(self._plan, window, self._finish), self._workers.submit
-        bundles: Sequence[Decoder | IpcReader] = self._reader.bundles
+    def _start(self, visit: Visit) -> None:
+        assembly = Assembly(self._plan, visit, self._epoch, self._finish)
+        # Tasks go by their window's start, which must grow when windows repeat too.
+        window, submit = visit.window._replace(start=visit.delivered), self._workers.submit
+        bundles = self._reader.bundles
         size = window.rows * sum(decoder.row_bytes for decoder in bundles)
         before = [submit(assembly.prepare, (window.start, _PREPARE)), *self._last_joins]
         self._cursor_tasks = {c: t for c, t in self._cursor_tasks.items() if not t.done()}
@@ -127,18 +146,20 @@ class Run:
         for bundle, decoder in enumerate(bundles):
             decodes, results = self._decode(window, bundle, in_turn=size > _LARGE_WINDOW_BYTES)
             count = math.ceil(window.rows * decoder.row_bytes / JOB_BYTES)
-            for names in bundled(self._plan.source.weights(decoder.names), count):
+            for names in bundled(self._plan.input.weights(decoder.names), count):
                 work = partial(assembly.join, list(names), results)
                 joins.append(submit(work, (window.start, _JOIN), [*decodes, *before]))
         self._last_joins = joins
         if size > _TRIMMING_WINDOW_BYTES:
             # Now, when the most is in use: at other times the free pages are about to be reused.
             submit(release_unused, (window.start, _BLOCK), joins)
-        for start, stop in pairwise(assembly.edges(self._step)):
+        for block in assembly.blocks(self._step):
             table: list[Table] = []
-            work = partial(_keep, table.append, partial(assembly.block, start, stop))
+            work = partial(_keep, table.append, partial(assembly.block, block))
             later = partial(submit, work, (window.start, _BLOCK), joins)
-            self._blocks.append(_Block(window, stop - start, later, table))
+            self._blocks.append(
+                _Block(visit.delivered + length(visit.spans), length(block.kept), later, table)
+            )
 
     def _decode(
         self, window: Window, bundle: int, in_turn: bool
@@ -159,6 +180,13 @@ class Run:
         return tasks, results
 
 
+def _wait(task: Task) -> None:
+    try:
+        task.result()
+    except CancelledError:
+        raise Stopped from None
+
+
 def _keep(store: Callable[[Any], None], make: Callable[[], Any]) -> None:
     # Not as the task's result, which would live as long as anything depends on the task.
     store(make())
@@ -166,8 +194,8 @@ def _keep(store: Callable[[Any], None], make: Callable[[], Any]) -> None:
 
 def _block_rows(plan: Plan) -> int:
     """Whole batches that make a cache-sized block of the columns that are moved block by block."""
-    moved = [name for name in plan.schema.column_names if name not in plan.moved_whole]
-    size = max(_BLOCK_BYTES, _LEAST_BLOCK_BYTES_PER_COLUMN * len(plan.schema))
-    rows = size / max(sum(plan.source.weights(moved).values()), 1)
+    moved = [name for name in plan.read.column_names if name not in plan.moved_whole]
+    size = max(_BLOCK_BYTES, _LEAST_BLOCK_BYTES_PER_COLUMN * len(plan.read))
+    rows = size / max(sum(plan.input.weights(moved).values()), 1)
     batch = plan.batch_size or 1
     return math.ceil(rows / batch) * batch

@@ -4,20 +4,25 @@ from __future__ import annotations
 
 import operator
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain, repeat
+from functools import partial
+from itertools import chain, islice, repeat
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from merlin_arrow.backends import NUMPY, Array, get_backend
 from merlin_arrow.backends.base import require_cpu
-from merlin_arrow.errors import DataError
-from merlin_arrow.pipeline.batching import dicts, tensor_batches, whole_batches
+from merlin_arrow.errors import DataError, StateError
+from merlin_arrow.pipeline import passes, shares
+from merlin_arrow.pipeline.batching import Batches, dicts, tensor_batches
 from merlin_arrow.pipeline.engine import Run, load_kernels
-from merlin_arrow.pipeline.iteration import Iteration
+from merlin_arrow.pipeline.iteration import Count, Iteration
 from merlin_arrow.pipeline.plan import Plan
+from merlin_arrow.pipeline.progress import Position, Progress, from_state, to_state
+from merlin_arrow.pipeline.ranks import check_unchanged
+from merlin_arrow.pipeline.shares import Cut
 from merlin_arrow.schema import DType, Schema, Tags
 from merlin_arrow.schema.schema import Names
 from merlin_arrow.schema.tags import listed
@@ -56,7 +61,8 @@ class Loader:
     ) -> None:
         if plan.batch_size is None:
             raise ValueError("A loader needs a batch size. Call .batch(size) before .loader().")
-        self._plan, self._size, self._epoch = plan, plan.batch_size, 0
+        self._plan, self._size, self._progress = plan, plan.batch_size, Progress()
+        self._count: Count | None = Count()  # None while a wrapper, which reads ahead, iterates
         self._backend = get_backend(backend)
         self._backend.check_device(device)
         require_cpu(device, backend)
@@ -72,7 +78,9 @@ class Loader:
         tensors = self._tensor_plan()
         self._packings(tensors.outputs)
         refused = tensors.refused
-        if found := plan.source.first_nulls(refused):
+        steps, is_all = (*plan.steps, *plan.batch_steps), plan.head is None and not plan.passes
+        as_read = [x for x in refused if is_all and not any(step.changes(x) for step in steps)]
+        if found := plan.input.first_nulls(as_read):
             name, count, place = found
             error = null_error(name, count, note=refused[name])
             error.place = place
@@ -85,34 +93,146 @@ class Loader:
     @property
     def epoch(self) -> int:
         """The epoch that the next iteration will be."""
-        return self._epoch
+        with self._progress.record() as record:
+            return int(record["next"].epoch)
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next iteration this epoch, counted from 0."""
+        """Make the next iteration this epoch, from 0. One that is about to resume still does."""
         if operator.index(epoch) < 0:
             raise ValueError(f"An epoch cannot be negative: {epoch}")
-        self._epoch = operator.index(epoch)
+        following = self._following()
+        self._progress.move_to(
+            following if following.epoch == epoch else Position(operator.index(epoch))
+        )
+
+    def _following(self) -> Position:
+        with self._progress.record() as record:
+            position: Position = record["next"]
+            return position
 
     def __len__(self) -> int:
-        return -(-self._plan.rows // self._size)
+        """The steps in a whole epoch."""
+        if not self._plan.is_counted or self._plan.is_endless:
+            raise TypeError("The number of rows is not known, so the loader has no length")
+        return self._steps(Position())
+
+    def __bool__(self) -> bool:
+        return True
+
+    def _steps(self, position: Position) -> int:
+        cut = self._cut(position)
+        return int(cut.full) + len(cut.tail)
+
+    def _cut(self, position: Position, lane: int = 0, lanes: int = 1) -> Cut:
+        plan = self._plan
+        if not plan.is_counted:
+            return passes.whole_cut(plan)
+        return shares.cut(plan.positions, position.under(plan.deal), plan.rank, lane, lanes)
 
     def __iter__(self) -> Iteration[Any]:
-        iteration = self._start(self._plan)
-        self._epoch += 1
-        return iteration
+        count = Count()
+
+        def begin() -> Position:
+            self._count = count
+            return self._progress.begin()
+
+        return self._start(self._plan, begin, count)
 
     def peek(self) -> Any:
         """The first batch of the next iteration, without using up that epoch."""
-        if not len(self):
+        batch = next(self._start(replace(self._plan, prefetch=0), self._following), None)
+        if batch is None:
             raise DataError("There is no batch to peek at: the loader is empty")
-        return next(self._start(replace(self._plan, prefetch=0)))
+        return batch
+
+    def state_dict(self, steps: int | None = None) -> dict[str, Any]:
+        """Where the loader is, as small JSON that is the same on all ranks.
+
+        It counts the batches delivered. Behind `as_torch_dataset` or `as_tf_dataset`, which read
+        ahead, `steps` must say how many were taken from the current iteration.
+        """
+        plan, count = self._plan, self._count
+        self._require_length()
+        with self._progress.record() as record:
+            current, following, is_done = record["current"], record["next"], record.get("is_done")
+        if steps is None and count is None:
+            raise StateError(
+                "The loader is behind a wrapper that reads ahead",
+                "Pass steps=, the number of batches taken from the current iteration.",
+            )
+        if steps is not None and operator.index(steps) < 0:
+            raise ValueError(f"steps cannot be negative: {steps}")
+        if steps == 0 and current and is_done:
+            raise StateError(
+                f"steps=0 may mean epoch {current.epoch} or {following.epoch}",
+                "Call set_epoch first, or give the steps of the epoch that has ended.",
+            )
+        if steps is None and count is not None:
+            current, steps = (
+                (None, 0) if count.is_finished or not current else (current, count.steps)
+            )
+        return to_state((current or following).after(operator.index(steps or 0), plan), plan)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next iteration continue from `state`, also with other ranks or batches."""
+        self._require_length()
+        self._progress.move_to(from_state(state, self._plan))
+
+    def _require_length(self) -> None:
+        if not self._plan.is_counted:
+            raise StateError(
+                "The number of rows is not known, so there is no position to resume from",
+                "Filter by an expression, or call .cache() after the function or generator.",
+            )
+
+    def as_torch_dataset(self) -> Any:
+        """An `IterableDataset` of these batches, for `DataLoader(..., batch_size=None)`."""
+        from merlin_arrow.integrations.torch import TorchDataset
+
+        self._progress.share()
+        self._count = None
+        return TorchDataset(self)
+
+    def as_tf_dataset(self) -> Any:
+        """A `tf.data.Dataset` of these batches. Each iteration of it is the next epoch."""
+        from merlin_arrow.integrations.tensorflow import to_dataset
+
+        if self._backend.name != "tensorflow":
+            raise ValueError('as_tf_dataset needs .loader("tensorflow").')
+        self._count, plan = None, self._plan
+        is_known = plan.is_counted and not plan.is_endless
+        return to_dataset(self, self._steps(self._following()) if is_known else None)
+
+    def behind_wrapper(
+        self, lane: int = 0, lanes: int = 1, token: str | None = None, is_flat: bool = False
+    ) -> Iterator[Any]:
+        """Every `lanes`th batch from `lane`; if `is_flat`, as numpy arrays that `packed` takes."""
+        plan, self._count = self._plan, None
+        if lanes > 1 and plan.is_stream:
+            raise ValueError("Each worker would run the generator. Use no workers, or .cache().")
+        if lanes > 1 and not plan.threads:
+            plan = replace(plan, threads=max(1, plan.thread_count // lanes))
+        begin = partial(self._progress.begin, lane, token)
+        if plan.is_counted:
+            yield from self._start(plan, begin, None, lane, lanes, is_flat)
+        else:
+            yield from islice(self._start(plan, begin, is_flat=is_flat), lane, None, lanes)
+        with self._progress.record() as record:
+            record["is_done"] = True
 
     @property
     def spec(self) -> Any:
         """A batch's structure, with a `TensorSpec` for each array. Reads no data."""
-        outputs = self._tensor_plan().outputs
-        streams = {key: iter([spec]) for output in outputs for key, spec in self._specs(output)}
-        return next(self._assembled(streams, self._packings(outputs), _ragged_spec))
+        return self.packed(self.flat_spec, _ragged_spec)
+
+    @property
+    def flat_spec(self) -> dict[str, TensorSpec]:
+        return dict(pair for output in self._tensor_plan().outputs for pair in self._specs(output))
+
+    def packed(self, arrays: Mapping[str, Any], join: Join | None = None) -> Any:
+        """A batch from the arrays of `flat_spec`."""
+        streams = {key: iter([array]) for key, array in arrays.items()}
+        return next(self._assembled(streams, self._packings(self._tensor_plan().outputs), join))
 
     def close(self) -> None:
         """Stop any unfinished iteration and free its threads and memory, as dropping it does."""
@@ -132,7 +252,7 @@ class Loader:
         vars(self).update(state, _live=weakref.WeakSet())
 
     def __repr__(self) -> str:
-        return f"<Loader of {len(self):,} {self._backend.name} batches of {self._size:,} rows>"
+        return f"<Loader of {self._backend.name} batches of {self._size:,} rows>"
 
     def _tensor_plan(self) -> TensorPlan:
         # Made anew for each use, because JAX's x64 setting may change between epochs.
@@ -141,8 +261,19 @@ class Loader:
             self.schema, lambda _: backend, lambda _: NUMPY, labels=labels, **self._options
         )
 
-    def _start(self, plan: Plan) -> Iteration[Any]:
-        tensors, backend, size = self._tensor_plan(), self._backend, self._size
+    def _start(
+        self,
+        plan: Plan,
+        begin: Callable[[], Position],
+        count: Count | None = None,
+        lane: int = 0,
+        lanes: int = 1,
+        is_flat: bool = False,
+    ) -> Iteration[Any]:
+        """`begin` is called for the first batch, so an unused iterator costs no epoch."""
+        if plan.shard:
+            check_unchanged(plan.shard)
+        tensors, backend = self._tensor_plan(), self._backend
         schema = Schema(output.schema.evolve(parents=()) for output in tensors.outputs)
         # Asked on this thread: JAX's setting may be local to it.
         dtypes = [
@@ -162,13 +293,30 @@ class Loader:
         def finish(table: Table) -> Table:
             return Table(map(narrowed, tensors.apply(dict(table.items())), dtypes), schema)
 
-        def batches(table: Table) -> Iterator[Any]:
-            streams = tensor_batches(table, tensors.outputs, backend, size)
-            return self._assembled(streams, packings)
+        def handed_over(batches: Batches) -> Iterator[Any]:
+            holder = NUMPY if is_flat else backend
+            streams = tensor_batches(batches.table, tensors.outputs, holder, batches.size)
+            return dicts(streams, list(streams)) if is_flat else self._assembled(streams, packings)
 
-        run = Run(plan, plan.windows(self._epoch), finish)
-        tables = whole_batches(run.tables(), size, plan.drop_last)
-        iteration = Iteration(run, chain.from_iterable(map(batches, tables)))
+        def epochs(lane: int) -> Iterator[tuple[Run, Iterator[Any]]]:
+            position = begin()
+            while True:
+                cut, epoch = self._cut(position, lane, lanes), position.epoch
+                if (
+                    cut.full
+                    or cut.tail
+                    or not plan.is_endless
+                    or not len(self._cut(Position()).ranges)
+                ):
+                    run = passes.start(plan, epoch, cut.ranges, finish)
+                    whole = passes.batches(plan, run, cut, epoch, finish)
+                    yield run, chain.from_iterable(map(handed_over, whole))
+                if not plan.is_endless:
+                    return
+                lane = (lane - self._steps(position)) % lanes if lanes > 1 else 0
+                position = Position(epoch + 1)
+
+        iteration = Iteration(epochs(lane), count)
         self._live.add(iteration)
         return iteration
 
@@ -205,7 +353,9 @@ class Loader:
 
     def _specs(self, output: Output) -> Iterator[tuple[str, TensorSpec]]:
         shape = output.schema.shape
-        count = self._size if self._plan.drop_last or not self._plan.rows % self._size else None
+        cuts = self._cut(Position()), self._cut(self._following())
+        is_full = self._plan.is_counted and not any(cut.tail for cut in cuts)
+        count = self._size if self._plan.drop_last or is_full else None
         for key, dim in zip(output.offsets_keys, shape.dims[1:], strict=False):
             length = None if count is None else count + 1
             yield key, TensorSpec((length,), self._backend.native_dtype(DType("int64")))

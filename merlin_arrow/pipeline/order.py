@@ -49,14 +49,18 @@ def shuffled_windows(sizes: Sequence[int], shuffle: Shuffle, epoch: int) -> Iter
         for groups in rounds
         for pieces in _split(sorted(groups), sizes, shuffle.window, shuffle.window * _SLACK)
     )
-    for number, window in enumerate(_positioned(parts)):
-        yield window._replace(seed=_hash(f"{key}/window/{number}"))
+    return seeded(positioned(parts), shuffle, epoch)
+
+
+def seeded(windows: Iterable[Window], shuffle: Shuffle | None, epoch: int) -> Iterator[Window]:
+    for number, window in enumerate(windows):
+        yield window._replace(seed=shuffle and _hash(f"{shuffle.seed}/{epoch}/window/{number}"))
 
 
 def sequential_windows(sizes: Sequence[int], rows: int, most_whole: int) -> Iterator[Window]:
     """File order, about `rows` at a time. A row group of up to `most_whole` rows stays whole."""
     rounds = _pack(range(len(sizes)), sizes, rows, 1)
-    return _positioned(p for groups in rounds for p in _split(groups, sizes, rows, most_whole))
+    return positioned(p for groups in rounds for p in _split(groups, sizes, rows, most_whole))
 
 
 def _hash(text: str) -> int:
@@ -102,7 +106,7 @@ def _split(
         yield tuple(piece for piece in pieces if piece.stop > piece.start)
 
 
-def _positioned(parts: Iterable[tuple[Piece, ...]]) -> Iterator[Window]:
+def positioned(parts: Iterable[tuple[Piece, ...]]) -> Iterator[Window]:
     start = 0
     for pieces in filter(None, parts):
         rows = sum(piece.stop - piece.start for piece in pieces)

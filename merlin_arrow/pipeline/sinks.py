@@ -13,6 +13,7 @@ from merlin_arrow.errors import SchemaError
 from merlin_arrow.io import writer
 from merlin_arrow.io.files import PathLike
 from merlin_arrow.pipeline.dataset import Dataset, whole_number
+from merlin_arrow.pipeline.loader import Loader
 from merlin_arrow.pipeline.workers import usable_cores
 from merlin_arrow.table import Table, table
 
@@ -74,7 +75,7 @@ def _write(
             overwrite=overwrite,
             detach=detach,
             group_rows=None if rows is None else whole_number("row_group_rows", rows),
-            sidecars=[sidecars] if isinstance(sidecars, str) else sidecars,
+            sidecars=[sidecars] if isinstance(sidecars, str) else sidecars or (),
             threads=usable_cores(),
         )
 
@@ -82,6 +83,10 @@ def _write(
 def tables_of(data: Any, schema: Any = None) -> Generator[Table, None, None]:
     """At least one table, from anything that is a table or a stream of them."""
     parts: Iterator[Any]
+    if isinstance(data, Loader):
+        raise TypeError("A loader gives batches of tensors. Give its data set.")
+    if isinstance(data, list) and data and all(hasattr(x, "__arrow_c_stream__") for x in data):
+        data = iter(data)
     if isinstance(data, Dataset):
         parts = data.blocks()
     elif isinstance(data, pa.Table | pa.RecordBatchReader):

@@ -79,9 +79,11 @@ class Schema:
 
     @classmethod
     def of(cls, given: Any) -> Schema:
-        """`given` as a schema: ours, Merlin's, Arrow's, or a list of columns."""
+        """`given` as a schema: ours, Merlin's, Arrow's, a list of columns, or a file's path."""
         if isinstance(given, Schema):
             return given
+        if isinstance(given, str | os.PathLike):
+            return cls.read(given)
         return cls.from_arrow(given) if hasattr(given, "__arrow_c_schema__") else cls(given)
 
     @property

@@ -14,11 +14,15 @@ from merlin_arrow.table.selection import Indices
 from merlin_arrow.table.table import Table
 
 
+def is_expression(given: Any) -> bool:
+    return type(given).__module__.startswith("pyarrow") and hasattr(given, "to_substrait")
+
+
 def kept_rows(table: Table, condition: Any) -> Indices:
     if isinstance(condition, str):
         condition = table[condition]
-    elif type(condition).__module__.startswith("pyarrow") and hasattr(condition, "to_substrait"):
-        condition = _evaluated(table, condition)
+    elif is_expression(condition):
+        condition = evaluated(table, condition)
     elif callable(condition):
         condition = condition(table)
     flags = column(condition, name="condition")
@@ -34,7 +38,7 @@ def kept_rows(table: Table, condition: Any) -> Indices:
     return Indices.where(keep, flags.framework, table.rows)
 
 
-def _evaluated(table: Table, expression: Any) -> pa.ChunkedArray:
+def evaluated(table: Table, expression: Any) -> pa.ChunkedArray:
     from pyarrow import acero
 
     arrow = table.to_arrow(detach=True)
@@ -44,7 +48,10 @@ def _evaluated(table: Table, expression: Any) -> pa.ChunkedArray:
     source = acero.Declaration("table_source", acero.TableSourceNodeOptions(arrow))
     project = acero.Declaration("project", acero.ProjectNodeOptions([expression]), [source])
     try:
-        return project.to_table(use_threads=False).column(0)
+        flags = project.to_table(use_threads=False).column(0)
     except pa.ArrowException as error:
         reason = str(error).partition("\n")[0]
         raise SchemaError(f"The condition {expression} does not fit the table: {reason}") from error
+    if flags.type != pa.bool_():
+        raise TypeError(f"The condition {expression} gives {flags.type}, not booleans")
+    return flags

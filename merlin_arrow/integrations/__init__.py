@@ -1,0 +1,1 @@
+"""Loaders in the forms that frameworks' own input pipelines take."""

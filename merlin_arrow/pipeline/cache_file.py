@@ -1,0 +1,125 @@
+"""A plan's rows in an Arrow file, which is mapped while it is current and else written again."""
+
+from __future__ import annotations
+
+import errno
+import pickle
+import secrets
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from functools import partial
+from io import BytesIO
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import pyarrow as pa
+
+from merlin_arrow.errors import DataError
+from merlin_arrow.io import IpcSource, atomic
+from merlin_arrow.io.writer import IPC, regrouped
+from merlin_arrow.pipeline import passes
+from merlin_arrow.pipeline.inputs.base import digest
+from merlin_arrow.pipeline.inputs.files import FileInput
+from merlin_arrow.pipeline.plan import Plan
+from merlin_arrow.table import Table
+
+_KEY = b"merlin_arrow.cache"
+_HEAD_BYTES = 16 << 20
+
+
+def cached(plan: Plan, path: Path) -> Plan:
+    version = _version(plan).encode()
+    source = _current(path, version)
+    if source is None:
+        with atomic.new_file(path, partial(_check_is_cache, path)) as temporary:
+            _write(plan, temporary, version)
+        source = IpcSource(path)
+    return Plan.of(FileInput(source), plan.schema)
+
+
+def _current(path: Path, version: bytes) -> IpcSource | None:
+    if path.is_file():
+        with suppress(DataError):  # cut short
+            source = IpcSource(path)
+            if all((arrow.metadata or {}).get(_KEY) == version for _, arrow in source.headers()):
+                return source
+    return None
+
+
+def _check_is_cache(path: Path) -> None:
+    if not path.exists():
+        return
+    if path.is_file():
+        with open(path, "rb") as file:
+            head = file.read(_HEAD_BYTES)
+        if _KEY in head or b"ARROW1\0\0".startswith(head):
+            return
+    raise FileExistsError(errno.EEXIST, "This is not a cache, so it is not replaced", str(path))
+
+
+def _write(plan: Plan, path: Path, version: bytes) -> None:
+    def exported(table: Table) -> pa.Table:
+        # Flat, so that the columns come back apart just as they are.
+        plain = [c.described(c.schema.evolve(origin=None, parents=())) for c in table.columns]
+        return Table.unchecked(plain).to_arrow()
+
+    with closing(passes.blocks(plan)) as tables:
+        first = exported(next(tables))
+
+        def all_tables() -> Iterator[pa.Table]:
+            yield first
+            yield from map(exported, tables)
+
+        IPC.encode(path, first.schema.with_metadata({_KEY: version}), regrouped(all_tables(), None))
+
+
+class _Describer(pickle.Pickler):
+    """Pickles a function of the caller's as its code and all that the code refers to."""
+
+    def reducer_override(self, given: Any) -> Any:
+        if isinstance(given, ModuleType):
+            return str, (given.__name__,)
+        if isinstance(given, CodeType):
+            return list, ([given.co_code, given.co_consts, given.co_names],)
+        if isinstance(given, set | frozenset):  # whose order differs between processes
+            return list, (sorted(map(repr, given)),)
+        if not isinstance(given, FunctionType) or "site-packages" in given.__code__.co_filename:
+            return NotImplemented
+        if given.__module__ and given.__module__.startswith("merlin_arrow."):
+            return NotImplemented
+        cells = [cell.cell_contents for cell in given.__closure__ or ()]
+        used = {
+            name: given.__globals__[name]
+            for name in _names(given.__code__)
+            if name in given.__globals__
+        }
+        return (
+            dict,
+            (),
+            None,
+            None,
+            iter(
+                {
+                    "all": (given.__code__, given.__defaults__, given.__kwdefaults__, cells, used)
+                }.items()
+            ),
+        )
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        yield from _names(constant) if isinstance(constant, CodeType) else ()
+
+
+def _version(plan: Plan) -> str:
+    """One that no file has, if the rows may have changed in a way that cannot be seen."""
+    sink = BytesIO()
+    try:
+        _Describer(sink).dump([getattr(step, "function", None) for step in plan.steps])
+    except (pickle.PicklingError, TypeError, AttributeError, ValueError):
+        return secrets.token_hex()
+    if plan.is_stream:
+        return secrets.token_hex()
+    return digest(plan.fingerprint(is_strict=True), sink.getvalue())

@@ -1,0 +1,156 @@
+"""One pass over a plan: the windows that a cut needs, and the batches that they become."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+
+from merlin_arrow.pipeline import shares
+from merlin_arrow.pipeline.assembly import Finish, Visit, delivered, run_steps
+from merlin_arrow.pipeline.batching import Batches, joined, whole_batches
+from merlin_arrow.pipeline.engine import Run
+from merlin_arrow.pipeline.inputs.synthetic import empty_table
+from merlin_arrow.pipeline.order import Window
+from merlin_arrow.pipeline.plan import Plan, Stretch
+from merlin_arrow.pipeline.shares import Cut, Phase, Ranges
+from merlin_arrow.table import Table
+
+_SAMPLE_ROWS = 16
+
+
+def whole_cut(plan: Plan) -> Cut:
+    """A rank's rows in an epoch from its start."""
+    cut = shares.cut(plan.positions, [Phase(plan.deal, 0)], plan.rank)
+    return cut if plan.is_counted else Cut(cut.ranges, math.inf)
+
+
+def start(plan: Plan, epoch: int, ranges: Ranges, finish: Finish | None = None) -> Run:
+    return Run(plan, _visits(plan, epoch, ranges), epoch, None if plan.batch_steps else finish)
+
+
+def _visits(plan: Plan, epoch: int, ranges: Ranges) -> Iterator[Visit]:
+    wanted, done = deque(ranges), 0
+    for stretch in plan.stretches(epoch) if wanted or plan.is_stream else ():
+        if plan.is_stream:  # of unknown length, so each window is dealt by itself
+            spans = shares.cut(stretch.rows, [Phase(plan.deal, 0)], plan.rank).ranges
+        else:
+            spans = _spans(wanted, stretch)
+        if spans:
+            visit = Visit(stretch.window, spans, stretch.start, done)
+            yield visit if plan.shuffle or plan.is_random else _trimmed(visit)
+            done += shares.length(spans)
+        if not wanted and not plan.is_stream:
+            return
+
+
+def _spans(wanted: deque[tuple[int, int]], stretch: Stretch) -> Ranges:
+    """Take from `wanted` what lies in `stretch`, counted from its start."""
+    spans, end = [], stretch.start + stretch.rows
+    while wanted and wanted[0][0] < end:
+        low, high = wanted.popleft()
+        if high > end:
+            wanted.appendleft((end, high))
+        spans.append((low - stretch.start, min(high, end) - stretch.start))
+    return spans
+
+
+def _trimmed(visit: Visit) -> Visit:
+    """A window that is in order need not be read before its first wanted row, or after its last."""
+    (low, _), (_, high) = visit.spans[0], visit.spans[-1]
+    pieces, at = [], 0
+    for piece in visit.window.pieces:
+        rows = piece.stop - piece.start
+        if at < high and at + rows > low:
+            first, last = max(low - at, 0), min(high - at, rows)
+            pieces.append(piece._replace(start=piece.start + first, stop=piece.start + last))
+        at += rows
+    window = Window(visit.window.start + low, high - low, tuple(pieces), None)
+    spans = [(a - low, b - low) for a, b in visit.spans]
+    return Visit(window, spans, visit.position + low, visit.delivered)
+
+
+def results(plan: Plan, run: Run) -> Iterator[Table]:
+    """The blocks of `run`, up to the plan's limit on them."""
+    return run.tables() if plan.most_results is None else _limited(run.tables(), plan.most_results)
+
+
+def _limited(tables: Iterator[Table], left: int) -> Iterator[Table]:
+    while left > 0 and (table := next(tables, None)) is not None:
+        yield table[:left]
+        left -= len(table)
+
+
+def batches(
+    plan: Plan, run: Run, cut: Cut, epoch: int, finish: Finish | None = None
+) -> Iterator[Batches]:
+    assert plan.batch_size
+    whole = whole_batches(results(plan, run), plan.batch_size, cut.full, cut.tail, plan.drop_last)
+    if not plan.batch_steps:
+        return whole
+
+    def step(table: Table, position: int) -> Batches:
+        table = delivered(plan, run_steps(plan, plan.batch_steps, table, epoch, position))
+        return Batches(finish(table) if finish else table, len(table))
+
+    each = chain.from_iterable(map(Batches.tables, whole))
+    return run.mapped(partial(step, *pair) for pair in _positioned(plan, each, cut))
+
+
+def _positioned(plan: Plan, tables: Iterable[Table], cut: Cut) -> Iterator[tuple[Table, int]]:
+    """Each batch with the position of its first row, or else with a number of its own."""
+    ranges, used = deque(cut.ranges), 0
+    for number, table in enumerate(tables):
+        if not plan.is_counted:
+            yield table, number * plan.deal.world_size + plan.rank
+            continue
+        while used >= ranges[0][1] - ranges[0][0]:
+            used -= shares.length([ranges.popleft()])
+        yield table, ranges[0][0] + used
+        used += len(table)
+
+
+def blocks(
+    plan: Plan, epoch: int = 0, ranges: Ranges | None = None
+) -> Generator[Table, None, None]:
+    """The rows of an epoch in tables of whatever size is quickest. There is at least one."""
+    cut, is_empty = whole_cut(plan), True
+    needs_batches = plan.batch_steps or (plan.drop_last and not plan.is_counted)
+    plan = plan if needs_batches else replace(plan, batch_size=None, drop_last=False)
+    with closing(start(plan, epoch, cut.ranges if ranges is None else ranges)) as run:
+        tables = (
+            (x.table for x in batches(plan, run, cut, epoch))
+            if needs_batches
+            else results(plan, run)
+        )
+        for table in filter(len, tables):
+            is_empty = False
+            yield table
+    if is_empty:
+        yield empty_table(plan.schema)
+
+
+def rows_between(plan: Plan, low: int, high: int) -> Table:
+    """Of a plan that has no batches, read on one thread."""
+    return joined(list(blocks(replace(plan, prefetch=0, threads=1), 0, [(low, high)])))
+
+
+def sample(plan: Plan) -> Table:
+    """A few first rows, from which the schema of a function's results is found."""
+    size = plan.batch_steps and plan.batch_size and min(plan.batch_size, _SAMPLE_ROWS)
+    first = replace(
+        plan,
+        shuffle=None,
+        passes=(),
+        shard=None,
+        batch_size=size or None,
+        drop_last=False,
+        prefetch=0,
+    )
+    first = replace(first, head=min(_SAMPLE_ROWS, first.positions)) if first.is_counted else first
+    with closing(blocks(first)) as tables:
+        return next(tables)[:_SAMPLE_ROWS]

@@ -1,0 +1,237 @@
+"""What is done to rows after they are read. Steps run on worker threads."""
+
+from __future__ import annotations
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any, ClassVar
+
+import numpy as np
+import pyarrow as pa
+
+from merlin_arrow.backends.memory import aligned_copy
+from merlin_arrow.errors import SchemaError
+from merlin_arrow.schema import ColumnSchema, Schema
+from merlin_arrow.table import Column, Table, table
+from merlin_arrow.table.conditions import evaluated
+
+Key = tuple[int, ...]
+"""The seed, the epoch, the position of the first row, and the number of the step."""
+
+
+class Step(ABC):
+    keeps_rows: ClassVar[bool] = True
+    is_random = False
+
+    @abstractmethod
+    def __call__(self, given: Table, key: Key) -> Table: ...
+
+    @abstractmethod
+    def needs(self, names: set[str]) -> set[str] | None:
+        """The columns that it takes to give `names`; None for all."""
+
+    def all_given(self) -> set[str] | None:
+        """The columns that it takes to give all that it can; None for all."""
+        return None
+
+    def changes(self, name: str) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class Select(Step):
+    names: list[str]
+
+    def __call__(self, given: Table, key: Key) -> Table:
+        return given.select([name for name in self.names if name in given.schema])
+
+    def needs(self, names: set[str]) -> set[str]:
+        return names
+
+    def all_given(self) -> set[str]:
+        return set(self.names)
+
+    def changes(self, name: str) -> bool:
+        return False
+
+    def __str__(self) -> str:
+        return f"select {self.names}"
+
+
+@dataclass(frozen=True)
+class Rename(Step):
+    schemas: Mapping[str, ColumnSchema]
+    """For each column that changes, by its old name."""
+
+    def __call__(self, given: Table, key: Key) -> Table:
+        return Table.unchecked(
+            [c.described(self.schemas.get(name, c.schema)) for name, c in given.items()]
+        )
+
+    def needs(self, names: set[str]) -> set[str]:
+        olds = {new.name: old for old, new in self.schemas.items()}
+        return {olds.get(name, name) for name in names}
+
+    def changes(self, name: str) -> bool:
+        return any(name in (old, new.name) for old, new in self.schemas.items())
+
+    def __str__(self) -> str:
+        return f"rename { {old: new.name for old, new in self.schemas.items()} }"
+
+
+@dataclass(frozen=True)
+class Verb(Step):
+    """A method of `Table` that takes a dict by column."""
+
+    verb: str
+    by_column: Mapping[str, Any]
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    def __call__(self, given: Table, key: Key) -> Table:
+        def present(values: Mapping[str, Any]) -> dict[str, Any]:
+            return {name: value for name, value in values.items() if name in given}
+
+        options = {k: present(x) if isinstance(x, Mapping) else x for k, x in self.options.items()}
+        result: Table = getattr(given, self.verb)(present(self.by_column), **options)
+        return result
+
+    def needs(self, names: set[str]) -> set[str]:
+        return names | {name for name in self.by_column if f"{name}__mask" in names}
+
+    def changes(self, name: str) -> bool:
+        return name in self.by_column
+
+    def __str__(self) -> str:
+        return f"{self.verb} {self.by_column} {self.options or ''}".rstrip()
+
+
+@dataclass(frozen=True)
+class Call(Step):
+    """A step that runs the caller's function."""
+
+    function: Callable[..., Any]
+
+    @cached_property
+    def is_random(self) -> bool:  # type: ignore[override]
+        try:
+            return "rng" in inspect.signature(self.function).parameters
+        except (TypeError, ValueError):  # compiled code need not have a signature
+            return False
+
+    def call(self, given: Table, key: Key) -> Any:
+        if not self.is_random:
+            return self.function(given)
+        return self.function(given, rng=np.random.default_rng([x % 2**64 for x in key]))
+
+    def needs(self, names: set[str]) -> None:
+        return None
+
+    def __str__(self) -> str:
+        verb = {"FlatMap": "flat_map"}.get(type(self).__name__, type(self).__name__.lower())
+        return f"{verb} {name_of(self.function)}"
+
+
+class Filter(Call):
+    keeps_rows = False
+
+    def __call__(self, given: Table, key: Key) -> Table:
+        return given.filter(self.call(given, key))
+
+
+@dataclass(frozen=True)
+class Map(Call):
+    schema: Schema
+    declared: frozenset[str]
+    """The columns whose dtype the caller gave, which are cast to it."""
+
+    def __call__(self, given: Table, key: Key) -> Table:
+        result = table(self.call(given, key))
+        if self.keeps_rows and len(result) != len(given):
+            raise SchemaError(
+                f"{name_of(self.function)} was given {len(given):,} rows "
+                f"and returned {len(result):,}",
+                "Use filter or flat_map to change the number of rows.",
+            )
+        return owned(result, self.schema, self.declared, name_of(self.function), given)
+
+
+class FlatMap(Map):
+    keeps_rows = False
+
+
+def kept_by(expression: Any, given: Table) -> Any:
+    return evaluated(given, expression)
+
+
+def name_of(function: Any) -> str:
+    """The same in every process."""
+    function = function.func if isinstance(function, partial) else function
+    if hasattr(function, "__qualname__"):
+        return str(function.__qualname__)
+    text = repr(function)
+    return type(function).__qualname__ if " at 0x" in text else text
+
+
+def inferred(
+    sample: Table, before: Schema, declared: Any, maker: str
+) -> tuple[Schema, frozenset[str]]:
+    """The schema of what `maker` returns, and the columns that `declared` gives a dtype."""
+    declared = Schema.of(declared or ())
+    columns = []
+    for column in table(sample, declared).schema:
+        old = before.get(column.name)
+        if column.dtype.kind == "null" and not (old and old.dtype.kind == "null"):
+            raise SchemaError(
+                f"{maker} returned no values for {column.name!r} at first, so its dtype is unknown",
+                "Give it with schema=.",
+            )
+        columns.append(column.evolve(tags=column.tags or old.tags) if old else column)
+    typed = frozenset(column.name for column in declared if column.dtype.kind != "unknown")
+    return before.having(columns), typed
+
+
+def owned(
+    result: Table, schema: Schema, declared: frozenset[str], maker: str, given: Table | None = None
+) -> Table:
+    """`result` under `schema`, in memory that its maker cannot reuse."""
+    if odd := sorted(result.keys() ^ set(schema.column_names)):
+        raise SchemaError(
+            f"{maker} returns {odd} only some of the time", "Always return the same columns."
+        )
+    passed_on = {} if given is None else {id(c.layout): c.layout for c in given.columns}
+    columns = []
+    for wanted in schema:
+        column = result[wanted.name]
+        found = column.schema.dtype
+        if (
+            found != wanted.dtype
+            and found.kind != "null"
+            and wanted.name not in declared
+            and len(column)
+        ):
+            raise SchemaError(
+                f"{maker} returned {wanted.name!r} as {wanted.dtype} at first, and now as {found}",
+                "Return one dtype, or give it with schema=.",
+            )
+        layout = passed_on.pop(id(column.layout), None)
+        if layout is None or (found, column.schema.shape) != (wanted.dtype, wanted.shape):
+            layout = (
+                _deepened(column.to("numpy", detach=True), wanted)
+                .conformed(wanted)
+                .layout.map(aligned_copy)
+            )
+        columns.append(Column(wanted, layout))
+    return Table(columns, schema)
+
+
+def _deepened(column: Column, wanted: ColumnSchema) -> Column:
+    """Python rows without any values do not show how deep their lists go."""
+    if column.schema.dtype.kind != "null" or len(column.schema.shape) >= len(wanted.shape):
+        return column
+    kind = pa.null()
+    for _ in wanted.shape.dims[1:]:
+        kind = pa.large_list(kind)
+    return table({wanted.name: column.to_arrow().cast(kind)})[wanted.name]
