@@ -3,6 +3,7 @@ BIN := .venv/bin
 DATA ?= build/data
 BENCH ?=
 
+.PHONY: bench-training bench-remote bench-operators
 .PHONY: demo test test-slow test-merlin lint format support-table bench bench-convert bench-files bench-frameworks bench-memory bench-peers clean
 
 # $(call environment,FOLDER,PIP ARGUMENTS)
@@ -69,6 +70,15 @@ bench-convert: .venv/ready .venv-merlin/ready
 
 bench-files: .venv/ready .venv-merlin/ready
 	$(BIN)/python -m benchmarks.files $(DATA) .venv-merlin/bin/python $(BENCH)
+
+bench-training: .venv/ready
+	$(BIN)/python -m benchmarks.training $(DATA) $(BENCH)
+
+bench-remote: .venv/ready
+	$(BIN)/python -m benchmarks.remote $(DATA) $(BENCH)
+
+bench-operators: .venv/ready
+	$(BIN)/python -m benchmarks.operators
 
 bench-frameworks: .venv/ready
 	$(BIN)/python -m benchmarks.epoch $(DATA) --frameworks numpy tensorflow jax --repeats 3 $(BENCH)

@@ -12,7 +12,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -103,6 +103,19 @@ def ours_default(files: list[str], size: int, framework: str) -> Batches:
     return ma.read_parquet(files).shuffle(seed=0).batch(size).loader(framework)
 
 
+@lru_cache(maxsize=1)
+def _cached(files: tuple[str, ...]) -> Any:
+    import merlin_arrow as ma
+
+    return ma.read_parquet(files).cache()
+
+
+def ours_cached(files: list[str], size: int, framework: str) -> Batches:
+    """Epochs after the first, which is not timed and fills the cache."""
+    window = pq.read_metadata(files[0]).num_rows
+    return _cached(tuple(files)).shuffle(seed=0, window=window).batch(size).loader(framework)
+
+
 def merlin(files: list[str], size: int, framework: str) -> Batches:
     from merlin.dataloader.torch import Loader
     from merlin.io import Dataset
@@ -136,7 +149,16 @@ def ray_data(files: list[str], size: int, framework: str) -> Batches:
 
 CONTENDERS = {
     contender.__name__: contender
-    for contender in (ours, ours_default, pyarrow_loop, polars_loop, merlin, hf_streaming, ray_data)
+    for contender in (
+        ours,
+        ours_default,
+        ours_cached,
+        pyarrow_loop,
+        polars_loop,
+        merlin,
+        hf_streaming,
+        ray_data,
+    )
 }
 
 

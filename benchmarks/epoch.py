@@ -12,7 +12,7 @@ from statistics import geometric_mean, median
 from benchmarks import workloads
 from benchmarks.timing import row
 
-OURS = ["ours", "ours_default"]
+OURS = ["ours", "ours_default", "ours_cached"]
 LOOPS = ["pyarrow_loop", "polars_loop"]
 
 
@@ -37,7 +37,7 @@ def time_cell(
 def compare(framework: str, folders: dict[str, Path], args: argparse.Namespace) -> None:
     peers = dict(peer.split("=", 1) for peer in args.peer)
     pythons = dict.fromkeys(OURS + LOOPS, sys.executable) | peers
-    versus = ["best loop / ours", "best loop / ours_default", *(f"{p} / ours" for p in peers)]
+    versus = [*(f"best loop / {name}" for name in OURS), *(f"{peer} / ours" for peer in peers)]
     print(f"\n{framework}: seconds an epoch, median of {args.repeats}\n")
     row("workload", "batch", *pythons, *versus)
     row(*["---"] * (2 + len(pythons) + len(versus)))

@@ -47,7 +47,10 @@ def source(kind, folder):
 KINDS = ["parquet", "ipc", "table", "pyarrow", "filtered pyarrow", "reader", "generator"]
 # Each is what a data set does, and what that means for a list of rows.
 VERBS = {
-    "filter": (lambda d, _: d.filter(pc.field("id") > 11), lambda x: [r for r in x if r["id"] > 11]),
+    "filter": (
+        lambda d, _: d.filter(pc.field("id") > 11),
+        lambda x: [r for r in x if r["id"] > 11],
+    ),
     "function": (
         lambda d, _: d.filter(lambda t: t["id"].values % 2 == 0),
         lambda x: [r for r in x if r["id"] % 2 == 0],
@@ -102,7 +105,11 @@ def test_every_source_shuffles_anew_and_gives_batches_away(kind, tmp_path):
         assert ids(ordered) == list(range(40))
     loader = dataset.shuffle().batch(8).loader()
     first, second = ids(loader), ids(loader)
-    assert (sorted(first), first == second, ids(dataset.shuffle())) == (list(range(40)), False, first)
+    assert (sorted(first), first == second, ids(dataset.shuffle())) == (
+        list(range(40)),
+        False,
+        first,
+    )
 
 
 def test_limits_and_repeats_of_a_shuffle(tmp_path):
@@ -110,7 +117,10 @@ def test_limits_and_repeats_of_a_shuffle(tmp_path):
     epochs = [ids(shuffled.tables(epoch)) for epoch in range(4)]
     assert ids(shuffled.limit(11).repeat(2).tables(1)) == epochs[2][:11] + epochs[3][:11]
     assert ids(shuffled.repeat().limit(70)) == (epochs[0] + epochs[1] + epochs[2])[:70]
-    assert ids(islice(shuffled.batch(15).repeat().loader(), 5)) == epochs[0] + epochs[1] + epochs[2][:15]
+    assert (
+        ids(islice(shuffled.batch(15).repeat().loader(), 5))
+        == epochs[0] + epochs[1] + epochs[2][:15]
+    )
     assert (ids(shuffled.limit(0).repeat()), workers()) == ([], [])
     with pytest.raises(ValueError, match="without end"):
         shuffled.repeat().collect()
@@ -137,7 +147,10 @@ def test_generators_may_be_endless_and_reuse_their_buffers():
         ma.dataset(numbers())
     with pytest.raises(ma.SchemaError, match="int64 at first, and now as float64"):
         ma.dataset(lambda: [{"x": [1]}, {"x": [0.5]}]).collect()
-    assert ma.dataset(lambda: [{"x": [[1]]}, {"x": [None]}]).collect()["x"].to_pylist() == [[1], None]
+    assert ma.dataset(lambda: [{"x": [[1]]}, {"x": [None]}]).collect()["x"].to_pylist() == [
+        [1],
+        None,
+    ]
 
 
 @pytest.fixture
@@ -155,13 +168,23 @@ def reads(monkeypatch):
 
 def test_selections_and_filters_reach_the_reader(tmp_path, reads):
     for day in (1, 2):
-        write(tmp_path / f"day={day}" / "a", {"id": range(9), "x": range(9), "y": range(9)}, row_group_size=3)
+        write(
+            tmp_path / f"day={day}" / "a",
+            {"id": range(9), "x": range(9), "y": range(9)},
+            row_group_size=3,
+        )
     condition = (pc.field("day") == 2) & (pc.field("id") > 4)
     dataset = ma.read_parquet(tmp_path, ["x", "y"], filter=condition)
-    assert (dataset.num_rows, sorted(reads)) == (4, [("id", "day", "day=2:3"), ("id", "day", "day=2:6")])
+    assert (dataset.num_rows, sorted(reads)) == (
+        4,
+        [("id", "day", "day=2:3"), ("id", "day", "day=2:6")],
+    )
     reads.clear()
     table = dataset.cast({"y": "int8"}).rename({"x": "z"}).select("z").collect()
-    assert (table["z"].to_pylist(), sorted(reads)) == ([5, 6, 7, 8], [("x", "day=2:3"), ("x", "day=2:6")])
+    assert (table["z"].to_pylist(), sorted(reads)) == (
+        [5, 6, 7, 8],
+        [("x", "day=2:3"), ("x", "day=2:6")],
+    )
 
 
 EXPRESSIONS = [
@@ -203,10 +226,16 @@ def test_map_runs_on_workers_in_order_and_sees_batches_or_slices(monkeypatch):
         return {"id": torch.tensor(table["id"].values), "twice": pd.Series(table["id"].values * 2)}
 
     dataset = ma.dataset({"id": range(50)}, [ma.ColumnSchema("id", tags="item_id")])
-    for mapped, sizes in ((dataset.map(record).batch(20), None), (dataset.batch(20).map(record), [10, 20, 20])):
+    for mapped, sizes in (
+        (dataset.map(record).batch(20), None),
+        (dataset.batch(20).map(record), [10, 20, 20]),
+    ):
         seen.clear()
         batches = list(mapped.drop("id").rename({"twice": "id"}).loader())
-        assert (ids(batches), [len(x["id"]) for x in batches]) == (list(range(0, 100, 2)), [20, 20, 10])
+        assert (ids(batches), [len(x["id"]) for x in batches]) == (
+            list(range(0, 100, 2)),
+            [20, 20, 10],
+        )
         names, lengths = zip(*seen, strict=True)
         assert set(names) == {"merlin-arrow"}
         assert sorted(lengths) == sizes or (sizes is None and max(lengths) == 7)
@@ -239,18 +268,31 @@ def test_random_maps_depend_on_seed_epoch_and_position_alone(monkeypatch, tmp_pa
 
     dataset = ma.read_parquet(write_ids(tmp_path, [20, 30]))
     base = noise(dataset)
-    assert base == noise(dataset.prefetch(0, threads=1)) == noise(dataset.shard(0, 2)) + noise(dataset.shard(1, 2))
-    assert len({*base, *noise(dataset, 1), *noise(dataset.shuffle(1)), *noise(dataset.batch(5))}) == 200
+    assert (
+        base
+        == noise(dataset.prefetch(0, threads=1))
+        == noise(dataset.shard(0, 2)) + noise(dataset.shard(1, 2))
+    )
+    assert (
+        len({*base, *noise(dataset, 1), *noise(dataset.shuffle(1)), *noise(dataset.batch(5))})
+        == 200
+    )
 
 
 def test_zip(tmp_path):
     left = ma.read_parquet(write_ids(tmp_path / "a", [7, 9]))
-    right = ma.read_parquet(write_ids(tmp_path / "b", [20], row_group_size=6)).filter(pc.field("id") > 3)
+    right = ma.read_parquet(write_ids(tmp_path / "b", [20], row_group_size=6)).filter(
+        pc.field("id") > 3
+    )
     zipped = left.zip(right.rename({"id": "later"}), {"text": list("abcdefghijklmnop")})
     rows = zipped.shuffle(window=5).collect().to_pylist()
     expected = [{"id": i, "later": i + 4, "text": chr(97 + i)} for i in range(16)]
     assert (rows != expected, sorted(rows, key=lambda row: row["id"])) == (True, expected)
-    for other, cause in ((right, "named 'id'"), ({"x": [1]}, "one length"), (right.shuffle(), "before shuffle")):
+    for other, cause in (
+        (right, "named 'id'"),
+        ({"x": [1]}, "one length"),
+        (right.shuffle(), "before shuffle"),
+    ):
         with pytest.raises(ValueError, match=cause):
             left.zip(other)
 
@@ -268,7 +310,9 @@ FACTOR = 2
 
 def test_a_cache_file_is_rebuilt_when_it_must_be(tmp_path, reads, monkeypatch):
     def rows(offset=0):
-        mapped = ma.read_parquet(tmp_path / "data").map(lambda t: {"id": t["id"].values * FACTOR + offset})
+        mapped = ma.read_parquet(tmp_path / "data").map(
+            lambda t: {"id": t["id"].values * FACTOR + offset}
+        )
         reads.clear()
         return ids(mapped.cache(path)), bool(reads)
 
@@ -317,9 +361,15 @@ def test_synthetic_rows_keep_to_their_schema(name):
     dataset = ma.synthetic(schema, 500, seed=1)
     table = dataset.collect()
     assert (table.schema, len(table)) == (schema, 500)
-    assert ma.table(table.to_arrow(), schema).to_pylist() == ma.synthetic(schema, 500, 1).collect().to_pylist()
+    assert (
+        ma.table(table.to_arrow(), schema).to_pylist()
+        == ma.synthetic(schema, 500, 1).collect().to_pylist()
+    )
     assert table.to_pylist() != ma.synthetic(schema, 500, 2).collect().to_pylist()
-    assert dataset.select(schema.first.name).collect().columns[0].to_pylist() == table.columns[0].to_pylist()
+    assert (
+        dataset.select(schema.first.name).collect().columns[0].to_pylist()
+        == table.columns[0].to_pylist()
+    )
     for column in table.columns:
         if domain := column.schema.properties.get("domain"):
             assert domain["min"] <= column.values.min() < column.values.max() <= domain["max"]
@@ -331,15 +381,21 @@ def test_synthetic_rows_of_every_dtype():
     dtypes = [dtype for dtype in stored.DTYPES if dtype != "unknown"]
     schema = [ma.ColumnSchema(str(i), dtype=x, dims=(None, 2, None)) for i, x in enumerate(dtypes)]
     ma.synthetic(schema, 20).collect().to_arrow().validate(full=True)
-    narrow = ma.ColumnSchema("x", dtype="float16", properties={"domain": {"min": 0.1, "max": 0.1001}})
+    narrow = ma.ColumnSchema(
+        "x", dtype="float16", properties={"domain": {"min": 0.1, "max": 0.1001}}
+    )
     assert all(0.1 <= x <= 0.1001 for x in ma.synthetic([narrow], 50).collect()["x"].to_pylist())
     with pytest.raises(ma.SchemaError, match="no dtype"):
         ma.synthetic(["x"], 1)
 
 
 def test_explain(tmp_path, capsys):
-    dataset = ma.read_parquet(write(tmp_path / "a", {"id": range(9), "x": range(9)}, row_group_size=3))
-    dataset.filter(pc.field("x") > 3).drop("x").cast("int8").shuffle(1, 4).shard(1, 2).batch(2).explain()
+    dataset = ma.read_parquet(
+        write(tmp_path / "a", {"id": range(9), "x": range(9)}, row_group_size=3)
+    )
+    dataset.filter(pc.field("x") > 3).drop("x").cast("int8").shuffle(1, 4).shard(1, 2).batch(
+        2
+    ).explain()
     assert capsys.readouterr().out.splitlines() == [
         "read parquet: 1 file, 3 row groups",
         "filter (x > 3): 5 rows, in 2 of 3 groups",

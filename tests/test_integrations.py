@@ -33,7 +33,9 @@ def test_a_dataloader_gives_the_loaders_epochs_and_resumes(options, tmp_path):
     plain, loader = dataset.loader("torch"), dataset.loader("torch")
     epochs = [steps(plain) for _ in range(4)]
     loader.peek()
-    wrapped = DataLoader(loader.as_torch_dataset(), None, timeout=60 * options["num_workers"], **options)
+    wrapped = DataLoader(
+        loader.as_torch_dataset(), None, timeout=60 * options["num_workers"], **options
+    )
     for epoch in epochs[:2]:
         torch.manual_seed(0)
         assert (steps(wrapped), len(wrapped)) == (epoch, len(epoch))
@@ -65,8 +67,12 @@ def test_lightning_resumes_from_a_checkpoint(stop, tmp_path):
             return torch.optim.SGD(self.parameters(), 0.1)
 
     def fit(checkpoint=None):
-        saver = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=1, save_top_k=-1)
-        trainer = lightning.Trainer(max_epochs=3, callbacks=[saver], logger=False, enable_progress_bar=False)
+        saver = lightning.pytorch.callbacks.ModelCheckpoint(
+            tmp_path, "{step}", every_n_train_steps=1, save_top_k=-1
+        )
+        trainer = lightning.Trainer(
+            max_epochs=3, callbacks=[saver], logger=False, enable_progress_bar=False
+        )
         model = Model()
         trainer.fit(model, dataset.loader("torch"), ckpt_path=checkpoint)
         return model.seen
@@ -93,9 +99,21 @@ def test_tf_data_keeps_batches_structure_and_signature():
                 tf.nest.assert_same_structure(got, expected)
                 pairs = zip(*(tf.nest.flatten(x, True) for x in (got, expected)), strict=True)
                 assert all(np.array_equal(a, b) and a.dtype == b.dtype for a, b in pairs)
-    features, label = ma.dataset(rows).batch(8, drop_last=True).loader("tensorflow", label="id").as_tf_dataset().element_spec
+    features, label = (
+        ma.dataset(rows)
+        .batch(8, drop_last=True)
+        .loader("tensorflow", label="id")
+        .as_tf_dataset()
+        .element_spec
+    )
     shapes = {key: x.shape.as_list() for key, x in (features | {"id": label}).items()}
-    assert shapes == {"id": [8], "user.h__values": [None], "user.h__offsets": [9], "user.name": [8], "e": [8, 3]}
+    assert shapes == {
+        "id": [8],
+        "user.h__values": [None],
+        "user.h__offsets": [9],
+        "user.name": [8],
+        "e": [8, 3],
+    }
 
 
 def test_tf_data_resumes_by_steps():

@@ -3,7 +3,6 @@
 import collections
 import itertools
 import time
-from contextlib import closing
 
 import numpy as np
 import pyarrow as pa
@@ -14,8 +13,7 @@ from hypothesis import strategies as st
 import merlin_arrow as ma
 from merlin_arrow.backends.scatter import Permutation
 from merlin_arrow.io.decoder import Decoder
-from merlin_arrow.pipeline import order
-from merlin_arrow.pipeline import passes
+from merlin_arrow.pipeline import order, passes
 from tests.support import ids, write, write_ids
 
 UNEVEN = [(i * 37) % 90 + 1 for i in range(20)]

@@ -82,7 +82,9 @@ def test_any_layout_world_and_stopping_points(data, tmp_path_factory):
         assume(drop_last or not even or left % world == 0 or (size > 1 and left > world))
         unbroken = list(map(steps, loaders(world, size, state)))
         assert not even or len(set(map(len, unbroken))) == 1
-        assert all(len(batch) == size for rank in unbroken for batch in rank[: None if drop_last else -2])
+        assert all(
+            len(batch) == size for rank in unbroken for batch in rank[: None if drop_last else -2]
+        )
         if is_last or min(map(len, unbroken)) < 2:
             break
         stop, running = draw(1, min(map(len, unbroken)) - 1), loaders(world, size, state)
@@ -148,7 +150,10 @@ def test_another_world_size_reads_no_finished_window_again(tmp_path, monkeypatch
     monkeypatch.setattr(Decoder, "read_groups", lambda d, g: reads.extend(g) or read_groups(d, g))
     new = [dataset.shard(rank, 3).batch(8).loader() for rank in range(3)]
     after = [loader.load_state_dict(saved(old[0])) or steps(loader) for loader in new]
-    assert (list(map(len, after)), sorted(before + flat(flat(after)))) == ([7] * 3, list(range(240)))
+    assert (list(map(len, after)), sorted(before + flat(flat(after)))) == (
+        [7] * 3,
+        list(range(240)),
+    )
     assert {group.first_row for group in reads}.isdisjoint(before)
     assert len(reads) <= 168 // 6 + 2
 
@@ -163,7 +168,11 @@ def test_state_from_elsewhere_is_refused(tmp_path):
     next(iter(running))
     state = saved(running)
     loader("copy").load_state_dict(state)
-    changes = [lambda x: x.limit(7), lambda x: x.filter(pc.field("id") != 1), lambda x: x.map(noisy)]
+    changes = [
+        lambda x: x.limit(7),
+        lambda x: x.filter(pc.field("id") != 1),
+        lambda x: x.map(noisy),
+    ]
     for other in (loader("b"), loader(seed=1), *(loader(change=change) for change in changes)):
         with pytest.raises(ma.StateError, match="other data or another pipeline"):
             other.load_state_dict(state)
@@ -215,7 +224,13 @@ def test_the_rank_comes_from_the_launcher(monkeypatch):
 
 
 def test_a_pickled_loader_keeps_its_place(tmp_path):
-    loader = ma.read_parquet(write(tmp_path / "a", {"id": np.arange(9)})).shuffle().map(noisy).batch(2).loader()
+    loader = (
+        ma.read_parquet(write(tmp_path / "a", {"id": np.arange(9)}))
+        .shuffle()
+        .map(noisy)
+        .batch(2)
+        .loader()
+    )
     next(iter(loader))
     loader.load_state_dict(saved(loader))
     assert steps(pickle.loads(pickle.dumps(loader))) == steps(loader)

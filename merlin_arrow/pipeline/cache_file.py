@@ -7,6 +7,7 @@ import pickle
 import secrets
 from collections.abc import Iterator
 from contextlib import closing, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from io import BytesIO
 from pathlib import Path
@@ -22,9 +23,13 @@ from merlin_arrow.pipeline import passes
 from merlin_arrow.pipeline.inputs.base import digest
 from merlin_arrow.pipeline.inputs.files import FileInput
 from merlin_arrow.pipeline.plan import Plan
-from merlin_arrow.table import Table
+from merlin_arrow.pipeline.steps import Key, Step
+from merlin_arrow.schema import ColumnSchema
+from merlin_arrow.table import Column, Table
+from merlin_arrow.table.layout import REAL, Layout
 
 _KEY = b"merlin_arrow.cache"
+_MARK = "merlin_arrow padding "
 _HEAD_BYTES = 16 << 20
 
 
@@ -35,7 +40,48 @@ def cached(plan: Plan, path: Path) -> Plan:
         with atomic.new_file(path, partial(_check_is_cache, path)) as temporary:
             _write(plan, temporary, version)
         source = IpcSource(path)
-    return Plan.of(FileInput(source), plan.schema)
+    # Fields that no longer share their nulls are stored apart, and get their groups back after.
+    stored = [c.evolve(parents=source.schema[c.name].parents) for c in plan.schema]
+    marks = [column for column in source.schema if column.name.startswith(_MARK)]
+    read = Plan.of(FileInput(source), plan.schema.having([*stored, *marks]))
+    return replace(
+        read, schema=plan.schema, steps=(_Padding(tuple(c.name for c in marks)),) * bool(marks)
+    )
+
+
+@dataclass(frozen=True)
+class _Padding(Step):
+    """Arrow has no place for which items are padding, so that is kept in columns of its own."""
+
+    marks: tuple[str, ...]
+
+    def __call__(self, given: Table, key: Key) -> Table:
+        columns = {name: column for name, column in given.items() if name not in self.marks}
+        for mark in filter(given.keys().__contains__, self.marks):
+            real, old = given[mark].values, columns[_marked(mark)]
+            depth = real.ndim - 1
+            masks = {(depth, REAL): real.ravel() if len(old.layout.offsets) >= depth else real}
+            layout = old.layout._replace(validity=old.layout.validity | masks)
+            columns[old.schema.name] = Column(old.schema, layout)
+        return Table.unchecked(list(columns.values()))
+
+    def needs(self, names: set[str]) -> set[str]:
+        return names | {mark for mark in self.marks if _marked(mark) in names}
+
+    def __str__(self) -> str:
+        return "restore padding"
+
+
+def _marked(mark: str) -> str:
+    return mark.removeprefix(_MARK).partition(" ")[2]
+
+
+def _marks(column: Column) -> Iterator[Column]:
+    for (depth, kind), real in column.layout.validity.items():
+        sizes = column.schema.shape[1 : depth + 1]
+        if kind == REAL and all(isinstance(size, int) for size in sizes):
+            schema = ColumnSchema.plain(f"{_MARK}{depth} {column.schema.name}", "bool", sizes)
+            yield Column(schema, Layout(real.reshape(len(column), *sizes)))
 
 
 def _current(path: Path, version: bytes) -> IpcSource | None:
@@ -60,9 +106,8 @@ def _check_is_cache(path: Path) -> None:
 
 def _write(plan: Plan, path: Path, version: bytes) -> None:
     def exported(table: Table) -> pa.Table:
-        # Flat, so that the columns come back apart just as they are.
-        plain = [c.described(c.schema.evolve(origin=None, parents=())) for c in table.columns]
-        return Table.unchecked(plain).to_arrow()
+        plain = [column.described(column.schema.evolve(origin=None)) for column in table.columns]
+        return Table.unchecked([*plain, *(x for c in plain for x in _marks(c))]).to_arrow()
 
     with closing(passes.blocks(plan)) as tables:
         first = exported(next(tables))
@@ -77,13 +122,15 @@ def _write(plan: Plan, path: Path, version: bytes) -> None:
 class _Describer(pickle.Pickler):
     """Pickles a function of the caller's as its code and all that the code refers to."""
 
+    def persistent_id(self, given: Any) -> Any:
+        # The order of a set differs between processes.
+        return repr(sorted(map(repr, given))) if isinstance(given, set | frozenset) else None
+
     def reducer_override(self, given: Any) -> Any:
         if isinstance(given, ModuleType):
             return str, (given.__name__,)
         if isinstance(given, CodeType):
             return list, ([given.co_code, given.co_consts, given.co_names],)
-        if isinstance(given, set | frozenset):  # whose order differs between processes
-            return list, (sorted(map(repr, given)),)
         if not isinstance(given, FunctionType) or "site-packages" in given.__code__.co_filename:
             return NotImplemented
         if given.__module__ and given.__module__.startswith("merlin_arrow."):
@@ -117,7 +164,7 @@ def _version(plan: Plan) -> str:
     """One that no file has, if the rows may have changed in a way that cannot be seen."""
     sink = BytesIO()
     try:
-        _Describer(sink).dump([getattr(step, "function", None) for step in plan.steps])
+        _Describer(sink).dump(plan.functions)
     except (pickle.PicklingError, TypeError, AttributeError, ValueError):
         return secrets.token_hex()
     if plan.is_stream:

@@ -54,7 +54,11 @@ def filtered(plan: Plan, expression: Any) -> FilteredInput:
     plan, text = in_order(plan), str(expression)
     # An expression does not list its fields, but its text has their names, if those are plain.
     words = set(re.findall(r"\w+", text))
-    used = [c for c in plan.schema if c.root in words or not (c.root.isidentifier() and c.root.isascii())]
+    used = [
+        c
+        for c in plan.schema
+        if c.root in words or not (c.root.isidentifier() and c.root.isascii())
+    ]
     plan = replace(plan, schema=plan.schema.having(used or [plan.schema.first]))
     evaluated(empty_table(plan.schema), expression)
     groups: Sequence[int] = range(len(plan.sizes))
@@ -99,6 +103,7 @@ class ZippedInput(ComputedInput):
 
     def __init__(self, plans: Sequence[Plan]) -> None:
         self._plans, self.sizes = plans, plans[0].sizes
+        self.functions = [function for plan in plans for function in plan.functions]
         self._starts = list(accumulate(self.sizes, initial=0))
         self.schema = Schema([column for plan in plans for column in plan.schema])
 
@@ -127,6 +132,7 @@ class CachedInput(ComputedInput):
 
     def __init__(self, plan: Plan) -> None:
         self._plan, self.schema, self.sizes = plan, plan.schema, plan.sizes
+        self.functions = plan.functions
         self._held: MemoryInput | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:

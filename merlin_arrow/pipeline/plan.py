@@ -81,9 +81,9 @@ class Plan:
         names: set[str] | None = set(self.schema.column_names)
         for step in reversed((*self.steps, *self.batch_steps)):
             names = step.needs(names) if names is not None else step.all_given()
-        if not self.steps and not self.batch_steps:
-            return self.schema
-        return self.base.having([c for c in self.base if names is None or c.name in names])
+        read = self.base.having([c for c in self.base if names is None or c.name in names])
+        is_same = len(read) == len(self.schema) and all(read.get(c.name) is c for c in self.schema)
+        return self.schema if is_same else read
 
     @cached_property
     def sizes(self) -> Sequence[int]:
@@ -112,6 +112,10 @@ class Plan:
     @property
     def is_random(self) -> bool:
         return any(step.is_random for step in self.steps)
+
+    @property
+    def functions(self) -> list[object]:
+        return [*self.input.functions, *(x.function for x in self.steps if isinstance(x, Call))]
 
     @property
     def rank(self) -> int:

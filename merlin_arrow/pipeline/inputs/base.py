@@ -46,6 +46,8 @@ class Input(ABC):
     """Of the rows as they are read."""
     sizes: Sequence[int]
     """The rows in each group. None is empty."""
+    functions: Sequence[object] = ()
+    """The caller's, which had a hand in making the rows."""
     is_borrowed = False
     """Whether rows are read-only views of memory that outlives the pass."""
 

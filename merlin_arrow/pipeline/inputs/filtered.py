@@ -22,6 +22,7 @@ class FilteredInput(Input):
         """`masks` has, for groups of `inner` in order, whether each of their first rows is kept."""
         self._inner, self._label = inner, label
         self.schema, self.is_borrowed = inner.schema, inner.is_borrowed
+        self.functions = inner.functions
         self._groups: list[tuple[int, HostArray]] = []
         sizes = []
         for group, mask in masks:

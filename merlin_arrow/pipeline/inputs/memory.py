@@ -90,7 +90,7 @@ class ArrowInput(ComputedInput):
             for whole in dataset.get_fragments()
             for part in getattr(whole, "split_by_row_group", lambda whole=whole: [whole])()
         ]
-        counts = [(fragment, fragment.count_rows()) for fragment in fragments]
+        counts = [(fragment, _count(fragment)) for fragment in fragments]
         self._fragments = [fragment for fragment, rows in counts if rows]
         self.sizes = [rows for _, rows in counts if rows]
 
@@ -112,6 +112,12 @@ class ArrowInput(ComputedInput):
             )
 
         return list(map(mark, self._fragments)), self.sizes
+
+
+def _count(fragment: Any) -> int:
+    # count_rows would count the whole file of a row group.
+    groups = getattr(fragment, "row_groups", None)
+    return int(fragment.count_rows() if groups is None else sum(x.num_rows for x in groups))
 
 
 class Held(NamedTuple):
