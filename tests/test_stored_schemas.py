@@ -1,6 +1,7 @@
 """How `read_parquet` finds a schema, and reconciles it with the files."""
 
 import shutil
+from datetime import datetime
 
 import numpy as np
 import pyarrow as pa
@@ -173,3 +174,25 @@ def test_a_structs_tags_hold_for_its_fields(tmp_path):
     write(tmp_path / "a.parquet", {"x": [{"a": 1, "b": 2}], "y": [3]})
     beside(tmp_path, tags="user")
     assert ma.read_parquet(tmp_path).select(tags="user").schema.column_names == ["x.a", "x.b"]
+
+
+@pytest.mark.parametrize(
+    ("said", "rows"), [((None, None), [1, 2]), ((None,), [[datetime(2020, 1, 2)], []])]
+)
+def test_nvtabular_may_mistake_scalars_and_lists(said, rows, tmp_path):
+    write(tmp_path / "a.parquet", {"x": rows})
+    beside(tmp_path, dims=said, tags="item")
+    assert (ma.read_parquet(tmp_path).collect()["x"].to_pylist(), tags(tmp_path)) == (
+        rows,
+        ["item"],
+    )
+    beside(tmp_path, "native", dims=said)
+    with pytest.raises(ma.SchemaError, match="declared with the shape"):
+        ma.read_parquet(tmp_path)
+
+
+def test_a_list_with_bounds_is_not_taken_for_a_scalar(tmp_path):
+    write(tmp_path / "a.parquet", {"x": [1, 2]})
+    beside(tmp_path, dims=(None, (2, 5)))
+    with pytest.raises(ma.SchemaError, match="declared with the shape"):
+        ma.read_parquet(tmp_path)

@@ -51,8 +51,11 @@ def from_merlin(found: ColumnSchema, stored: ColumnSchema, is_partition: bool) -
     dims, inner = stored.shape.dims, found.shape.dims
     if stored.is_list and len(dims) < len(inner):  # Merlin sees only the outermost lists
         return column.with_shape((*dims, *inner[len(dims) :]))
-    # To TensorFlow Metadata, a scalar is a list of one.
-    return column.with_shape(None) if stored.shape[1:] == (1,) and not found.is_list else column
+    if found.is_list:  # NVTabular's Groupby calls a list of timestamps a scalar
+        is_mistaken = found.dtype.name.startswith("timestamp") and not stored.is_list
+        return column.with_shape(None) if is_mistaken else column
+    # A scalar is a list of one to TensorFlow Metadata, and of any length to NVTabular's ValueCount.
+    return column.with_shape(None) if stored.shape[1:] in ((1,), (None,)) else column
 
 
 def overridden(stored: ColumnSchema, given: ColumnSchema) -> ColumnSchema:
