@@ -290,3 +290,59 @@ def test_damaged_ipc_buffers_raise(tmp_path):
     path.write_bytes(path.read_bytes().replace(good, bad))
     with pytest.raises(ma.DataError, match=r"a\.arrow"):
         ma.read_ipc(path).collect()
+
+
+@pytest.mark.parametrize(
+    "name", ["2023.parquet", "data_2023.parquet", "part_0.backup.parquet", "part_1_labels.parquet"]
+)
+def test_a_name_that_only_resembles_a_parts_is_not_replaced(name, tmp_path):
+    for x in ("0.parquet", "data_0.parquet", name):
+        write(tmp_path / "data" / x, {"a": [1]})
+    before = contents(tmp_path)
+    with pytest.raises(FileExistsError, match=f"no part of the data set.*{name}"):
+        ma.write_parquet(numbered(0, 2), tmp_path / "data", overwrite=True)
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "{}.parquet",
+        "0000000{}.parquet",
+        "data_{}.parquet",
+        "part.{}.parquet",
+        "part-{}.arrow",
+        "part-0000{}-3f2a9c1e-77b0-4c1d-9e55-0a1b2c3d4e5f-c000.snappy.parquet",
+        "part-0000{}-3f2a9c1e-77b0-4c1d-9e55-0a1b2c3d4e5f.c000.gz.parquet",
+        "0123456789abcdef0123456789abcdef-{}.parquet",
+        "{}.0123456789abcdef0123456789abcdef.parquet",
+    ],
+)
+def test_other_writers_parts_are_replaced(pattern, tmp_path):
+    for number in range(2):
+        write(tmp_path / "data" / pattern.format(number), {"a": [1]})
+    ma.write_parquet(numbered(0, 2), tmp_path / "data", overwrite=True, sidecars=[])
+    assert os.listdir(tmp_path / "data") == ["part_0.parquet"]
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "folder"])
+def test_a_schema_in_the_place_of_overwrite_replaces_nothing(name, tmp_path):
+    path = ma.write_parquet(numbered(0, 2), tmp_path / name)
+    with pytest.raises(TypeError, match="True or False, not a Schema"):
+        ma.write_parquet(numbered(5, 6), path, ma.Schema([ma.ColumnSchema("id")]))
+    assert ids(ma.read_parquet(path)) == [0, 1]
+
+
+def test_later_tables_are_held_to_the_first_ones_dtypes(suffix, tmp_path):
+    save, load = FORMATS[suffix]
+    rows = [{"n": 1, "s": "a", "l": [1.5]}, {"n": None, "s": None, "l": []}]
+    assert load(save(([row] for row in rows), tmp_path / "a")).collect().to_pylist() == rows
+    parts = [{"a": torch.ones(1, dtype=torch.bfloat16)}, {"a": torch.tensor([1.2345])}]
+    with pytest.raises(ma.SchemaError, match="a later one"):
+        save(iter(parts), tmp_path / "b")
+
+
+@pytest.mark.parametrize("codec", ["bz2", "uncompressed"])
+def test_an_unknown_compression_is_refused_with_the_known_ones(codec, tmp_path):
+    with pytest.raises(ValueError, match=f"one of .*'zstd'.*, not '{codec}'"):
+        ma.write_parquet(numbered(0, 2), tmp_path / "data", compression=codec)

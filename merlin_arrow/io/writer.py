@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 from merlin_arrow.errors import ConversionError, SchemaError
 from merlin_arrow.io import atomic, overwriting, schemas
 from merlin_arrow.io.files import PathLike
-from merlin_arrow.schema import Schema
+from merlin_arrow.schema import ColumnSchema, Schema
 from merlin_arrow.schema.formats import arrow_field
 from merlin_arrow.table import Table
 
@@ -25,6 +25,7 @@ GROUP_BYTES = 32 << 20
 """A default shuffle window then draws on 16 row groups, each large enough to decode quickly."""
 _GROUPS_IN_A_FILE = 2
 _MOST_THREADS = 8
+_CODECS = ("snappy", "zstd", "lz4", "gzip", "brotli")
 # Past this, a column is written plainly. pyarrow's own 1 MiB doubles the time that ids take.
 _DICTIONARY_BYTES = 64 << 10
 
@@ -37,9 +38,11 @@ class Format(NamedTuple):
 
 
 def parquet(compression: str | None) -> Format:
-    if compression not in (None, "none") and not pa.Codec.is_available(compression):
-        raise ValueError(f"This build of pyarrow has no {compression} compression")
-    return Format((".parquet", ".parq", ".pq"), partial(_encode_parquet, compression or "none"))
+    codec = "none" if compression is None else str(compression).lower()
+    known = ["none", *filter(pa.Codec.is_available, _CODECS)]
+    if codec not in known:
+        raise ValueError(f"compression must be one of {known}, not {compression!r}")
+    return Format((".parquet", ".parq", ".pq"), partial(_encode_parquet, codec))
 
 
 def _encode_parquet(
@@ -133,8 +136,18 @@ def _exported(table: Table, detach: bool) -> pa.Table:
 
 def _like(schema: Schema, header: pa.Schema, table: Table, detach: bool) -> pa.Table:
     if table.keys() == set(schema.column_names):
-        arrow = _exported(table.select(schema.column_names), detach)
-        if arrow.schema.equals(header):
+        columns = [table[name] for name in schema.column_names]
+        # A chunk without a value in some column cannot show that column's dtype.
+        typed = [
+            column.conformed(ColumnSchema(first.name, dtype=first.dtype))
+            if column.schema.dtype.kind == "null"
+            else column
+            for column, first in zip(columns, schema, strict=True)
+        ]
+        arrow = _exported(Table(typed), detach)
+        # Arrow's types alone would take float32 for the bfloat16 that it stands in for.
+        dtypes = [column.schema.dtype for column in typed]
+        if arrow.schema.equals(header) and dtypes == [first.dtype for first in schema]:
             # The first table's bounds go in the footer, so all rows must keep to them.
             for column in schema:
                 if table.schema[column.name].shape != column.shape:
@@ -142,7 +155,7 @@ def _like(schema: Schema, header: pa.Schema, table: Table, detach: bool) -> pa.T
             return arrow
     raise SchemaError(
         f"The first table has {schema}, but a later one has {table.schema}",
-        "Give every table the same columns, or pass schema=.",
+        "Give every table the same columns, dtypes and shapes, or pass schema=.",
     )
 
 
