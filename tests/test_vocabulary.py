@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import merlin_arrow as ma
 from merlin_arrow.pipeline import vocabulary as module
 from tests.stored import FORMAT_1, NVTABULAR
+from tests.support import write
 
 
 @pytest.fixture(params=[False, True], ids=["Arrow", "kernel"])
@@ -180,7 +181,7 @@ def test_other_numberings(tmp_path):
     assert old.encode(["a", None, "z"]).to_pylist() == [1, 0, 0]
     hashed = saved("hashed", ["a", "b"], [6, 7])
     assert hashed.encode(["b", None]).to_pylist() == [7, 1]
-    with pytest.raises(ma.ConversionError, match="4 buckets"):
+    with pytest.raises(ma.ConversionError, match=r"holds z, .* 4 buckets"):
         hashed.encode(["z"])
     assert ma.Vocabulary.read(hashed.write(tmp_path / "again")) == hashed
     (tmp_path / "parts").mkdir()
@@ -194,3 +195,55 @@ def test_other_numberings(tmp_path):
         ma.Vocabulary.read(tmp_path / "cut")
     with pytest.raises(ma.DataError, match="one column of values"):
         ma.Vocabulary.read(NVTABULAR / "clicks" / "data")
+
+
+def test_a_column_named_labels_keeps_its_values(tmp_path):
+    vocabulary = ma.Vocabulary.fit({"labels": [7, 7, 8]}, "labels")
+    assert ma.Vocabulary.read(vocabulary.write(tmp_path)).values.to_pylist() == [7, 8]
+
+
+def test_a_folder_of_several_vocabularies_is_not_one():
+    with pytest.raises(ma.DataError, match="not the parts of one vocabulary"):
+        ma.Vocabulary.read(NVTABULAR / "clicks" / "categories")
+
+
+def test_a_max_size_of_0_does_not_give_an_empty_vocabulary():
+    with pytest.raises(ValueError, match="max_size"):
+        ma.Vocabulary.fit({"a": [1]}, "a", max_size=0)
+
+
+def test_chunks_that_pandas_made_floats_of(search):
+    def fitted(*chunks):
+        return ma.Vocabulary.fit((pd.DataFrame({"a": chunk}) for chunk in chunks), "a")
+
+    assert fitted([1, 2**53 + 1], [1, None]) == ma.Vocabulary([1, 2**53 + 1])
+    words = fitted([np.nan], ["x"])
+    assert (words.values.to_pylist(), words.encode(pd.Series([np.nan])).to_pylist()) == (["x"], [1])
+    with pytest.raises(ma.ConversionError, match="is float64"):
+        words.encode([np.nan, 1.0])
+    for other in ([0.5], [2**63]):
+        with pytest.raises(ma.SchemaError, match="cannot hold"):
+            fitted([-1], other)
+
+
+def test_an_absolute_cat_path_is_not_passed_over_for_a_neighbour(tmp_path):
+    right = ma.Vocabulary.read(ma.Vocabulary(["a", "b"], name="x").write(tmp_path / "new"))
+    data = ma.write_parquet({"x": right.encode(["a"])}, tmp_path / "run" / "data")
+    schema = ma.read_parquet(data).schema["x"]
+    ma.Vocabulary(["b", "a"], name="x").write(tmp_path / "run" / "categories")
+    with pytest.raises(ma.SchemaError, match="which differ"):
+        ma.Vocabulary.find(schema)
+    assert ma.Vocabulary.find(schema, root=tmp_path / "new") == right
+
+
+def test_ids_shifted_into_a_single_table_raise(tmp_path):
+    path = tmp_path / "categories" / "unique.x.parquet"
+    path.parent.mkdir()
+    pd.DataFrame({"x": ["a", "b"]}, index=pd.RangeIndex(33, 35)).to_parquet(path)
+    ma.Vocabulary(["b", "a"], name="x").write(tmp_path / "other" / "categories")
+    properties = {"cat_path": "categories/unique.x.parquet", "domain": {"min": 0, "max": 4}}
+    with pytest.raises(ma.DataError, match="single_table"):
+        ma.Vocabulary.find(ma.ColumnSchema("x", properties=properties), root=tmp_path)
+    write(path.with_name("meta.x.parquet"), {"kind": ["oov", "unique"], "offset": [2, 3]})
+    with pytest.raises(ma.DataError, match="single_table"):
+        ma.Vocabulary.read(path)

@@ -22,6 +22,7 @@ from merlin_arrow.schema.formats.parsing import parsing
 
 _KEY = b"merlin_arrow.vocabulary"
 _VERSION = 1
+_INDEX = "__index_level_0__"
 _LEVELS_ABOVE = 2
 _FOLDERS = ("categories", "*/categories", "artifacts/*/categories", "*/artifacts/*/categories")
 
@@ -48,6 +49,11 @@ def read(path: Path, start_index: int = 0) -> Entries:
         with reading(file), pq.ParquetFile(file) as opened:
             parts.append(opened.read())
     with reading(path), parsing("vocabulary"):
+        if len({frozenset(part.column_names) - {_INDEX} for part in parts}) > 1:
+            raise DataError(
+                "The folder's files are not the parts of one vocabulary",
+                "Give the path of one unique.*.parquet.",
+            )
         table = pa.concat_tables(parts, promote_options="permissive")
         name, ids = _values_name(table.column_names), [_stored_ids(part) for part in parts]
         values = table[name].combine_chunks()
@@ -63,12 +69,24 @@ def read(path: Path, start_index: int = 0) -> Entries:
             # Until 23.04 the first row was null, and its id stood for unknown values too.
             reserved = Ids(start_index, start_index, start_index + 1)
             return Entries(name, values[1:], counts and counts[1:], reserved)
-        return Entries(name, values, counts, Ids(first=first or _first_in_summary(path)))
+        noted = _first_in_summary(path)
+        if first and noted and first > noted:
+            raise single_table_error(name)
+        return Entries(name, values, counts, Ids(first=first or noted or Ids().first))
+
+
+def single_table_error(name: str) -> DataError:
+    return DataError(
+        f"The ids of {name!r} were shifted by Categorify(single_table=True), which gives nulls and "
+        "unknown values the ids of the two commonest values",
+        "Encode this column with its workflow, or fit that without single_table.",
+    )
 
 
 def _values_name(names: list[str]) -> str:
-    names = [name for name in names if name != "__index_level_0__"]
-    names = [name for name in names if name != "labels"] or names
+    names = [name for name in names if name != _INDEX]
+    if "labels_size" not in names:  # else it is the column that was counted, not one of ids
+        names = [name for name in names if name != "labels"] or names
     keys = [name for name in names if not name.endswith("_size")] or names[:1]
     if len(keys) != 1:
         raise DataError(
@@ -101,11 +119,11 @@ def _first_id(parts: list[np.ndarray | None]) -> int | None:
     return int(ids[0])
 
 
-def _first_in_summary(path: Path) -> int:
-    """For a file that lost its index: NVTabular also notes the first id in `meta.*.parquet`."""
+def _first_in_summary(path: Path) -> int | None:
+    """NVTabular also notes the first id in `meta.*.parquet`, as it was before any shift."""
     summary = path.with_name(path.name.replace("unique.", "meta.", 1))
     if summary == path or not summary.is_file():
-        return Ids().first
+        return None
     rows = pq.read_table(summary).to_pydict()
     return int(rows["offset"][rows["kind"].index("unique")])
 
@@ -137,13 +155,15 @@ def candidates(cat_path: str, home: Path | None, root: Path | None) -> Iterator[
     tails = [Path(*steps[i:]) for i in range(len(steps))]
     bases = [root] if root else [home, *home.parents[:_LEVELS_ABOVE]] if home else []
     seen: set[Path] = set()
+    # Either may be right: the data may have been copied with its vocabulary, or beside another.
+    named = [Path(cat_path)] if root is None and Path(cat_path).is_absolute() else []
     for base in bases:
         exact = [base / tail for tail in tails]
         saved = [x / steps[-1] for pattern in _FOLDERS for x in sorted(base.glob(pattern))]
         for group in (exact, saved):
             found = [path for path in dict.fromkeys(group) if path.exists() and path not in seen]
             seen.update(found)
-            yield found
+            yield found and found + [x for x in named if x.exists() and x not in found]
     if root is None and Path(cat_path).exists():
         yield [Path(cat_path)]
     elif not seen:

@@ -98,6 +98,10 @@ class Vocabulary:
                 )
             if fitting:
                 return fitting[0]
+            # The domain leaves out a shift, so searching on could find another fit of that size.
+            first = Ids().oov + (properties.get("num_buckets") or 1)
+            if any(x.ids.first > first and first + len(x) - 1 == most for x in found):
+                raise vocabularies.single_table_error(name)
             others += found
         raise SchemaError(
             f"{name!r} has ids up to {most}, but {others[0].path} has {others[0].cardinality} ids",
@@ -113,7 +117,8 @@ class Vocabulary:
         Ties are ordered by value. `max_size` is the most ids, the three reserved ones included.
         """
         least = whole_number("min_count", min_count)
-        most = max_size and whole_number("max_size", max_size, Ids().first) - Ids().first
+        first = Ids().first
+        most = None if max_size is None else whole_number("max_size", max_size, first) - first
         tallies: list[pa.Table] = []
         source = data.select(columns) if isinstance(data, Dataset) else data
         with closing(tables_of(source)) as tables:
@@ -162,7 +167,8 @@ class Vocabulary:
         """The `int64` id of each value, in the same lists and framework. NaN counts as null."""
         given = column(data)
         name, ids = given.schema.name, self.ids
-        keys = self._comparable(flat_values(given), name)
+        values = flat_values(given)
+        keys = self._comparable(values, name)
         positions = self._positions(keys)
         is_unknown = positions < 0 if ids.first - ids.oov > 1 else None
         result = np.add(positions, ids.first, out=positions)  # the id before the first is unknown
@@ -173,8 +179,8 @@ class Vocabulary:
                 is_unknown = None if is_unknown is None else is_unknown & ~flags
         if is_unknown is not None and is_unknown.any():
             raise ConversionError(
-                f"{name!r} holds {keys[int(is_unknown.argmax())]}, which NVTabular would hash into "
-                f"one of {ids.first - ids.oov} buckets, and differently on the CPU and the GPU",
+                f"{name!r} holds {values[int(is_unknown.argmax())]}, which NVTabular would hash "
+                f"into one of {ids.first - ids.oov} buckets, differently on the CPU and the GPU",
                 "Encode this column with its workflow.",
             )
         properties = {"domain": {"min": 0, "max": self.cardinality - 1, "name": self.name}}
@@ -207,7 +213,9 @@ class Vocabulary:
         family = next((x for x in (_NUMBERS, _TEXT) if own.kind in x), (own.kind,))
         if own.kind == "null":
             return values
-        if found.kind not in (*family, "null"):
+        if found.is_float and family is not _NUMBERS and not len(_without_nan(values).drop_null()):
+            values = pa.nulls(len(values))  # pandas makes floats of a column that has no value
+        elif found.kind not in (*family, "null"):
             raise ConversionError(
                 f"{name!r} is {found}, but the vocabulary of {self.name!r} holds {own}",
                 "Cast the column first.",
@@ -256,12 +264,21 @@ def _tally(given: Column) -> pa.Table:
 
 
 def _merged(tallies: list[pa.Table]) -> pa.Table:
-    kinds = {tally["values"].type for tally in tallies} - {pa.null()}
-    if len({"int" if DType(kind).is_integer else kind for kind in kinds}) > 1:
-        raise SchemaError(
-            f"One vocabulary cannot hold {sorted(map(str, kinds))}", "Cast them first."
-        )
-    joined = pa.concat_tables(tallies, promote_options="permissive")
+    tallies = [tally for tally in tallies if len(tally)] or tallies[:1]
+    kinds = {tally["values"].type for tally in tallies}
+    error = SchemaError(f"One vocabulary cannot hold {sorted(map(str, kinds))}", "Cast them first.")
+    is_whole = any(map(pa.types.is_integer, kinds))
+    # pandas makes floats of the integers in any chunk that has a null.
+    widened = {pa.float64(): pa.int64()} if is_whole else {}
+    if len({"int" if pa.types.is_integer(widened.get(x, x)) else x for x in kinds}) > 1:
+        raise error
+    try:
+        alike = [
+            x.set_column(0, "values", x[0].cast(widened.get(x[0].type, x[0].type))) for x in tallies
+        ]
+        joined = pa.concat_tables(alike, promote_options="permissive")
+    except pa.ArrowInvalid as cause:
+        raise error from cause
     if len(tallies) == 1:
         return joined
     summed = joined.group_by("values").aggregate([("counts", "sum")])
