@@ -279,6 +279,13 @@ def test_random_maps_depend_on_seed_epoch_and_position_alone(monkeypatch, tmp_pa
     )
 
 
+def test_a_map_after_batch_sees_only_real_batches(tmp_path):
+    dataset = ma.read_parquet(write(tmp_path / "a", {"h": [[1]] * 50})).pad(2, mask=True)
+    assert len(dataset.batch(20).loader()) == 3
+    halves = dataset.batch(20, drop_last=True).map(lambda t: {"x": t["h"].values.reshape(20, 2)})
+    assert [batch["x"].shape for batch in halves.loader()] == [(20, 2)] * 2
+
+
 def test_zip(tmp_path):
     left = ma.read_parquet(write_ids(tmp_path / "a", [7, 9]))
     right = ma.read_parquet(write_ids(tmp_path / "b", [20], row_group_size=6)).filter(

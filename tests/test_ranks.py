@@ -202,6 +202,8 @@ def test_what_cannot_be_promised_raises():
     assert len(unknown.cache().shard(0, 2).batch(2).loader()) == 2
     with pytest.raises(ma.StateError, match="cache"):
         unknown.batch(2).loader().state_dict()
+    with pytest.raises(ma.StateError, match="drift"):
+        unknown.cache().shard(0, 2, even=False).batch(2).repeat().loader().state_dict()
     with pytest.raises(TypeError, match="no length"):
         len(unknown.batch(2).loader())
 

@@ -79,7 +79,11 @@ class Loader:
         self._packings(tensors.outputs)
         refused = tensors.refused
         steps, is_all = (*plan.steps, *plan.batch_steps), plan.head is None and not plan.passes
-        as_read = [x for x in refused if is_all and not any(step.changes(x) for step in steps)]
+        as_read = [
+            name
+            for name in refused
+            if is_all and plan.base.get(name) and not any(step.changes(name) for step in steps)
+        ]
         if found := plan.input.first_nulls(as_read):
             name, count, place = found
             error = null_error(name, count, note=refused[name])
@@ -184,12 +188,18 @@ class Loader:
                 "The number of rows is not known, so there is no position to resume from",
                 "Filter by an expression, or call .cache() after the function or generator.",
             )
+        if self._plan.is_endless and self._plan.deal.world_size > 1 and not self._plan.deal.even:
+            raise StateError(
+                "Ranks that repeat without end in unequal steps drift into different epochs",
+                "Leave out even=False, or give repeat a count.",
+            )
 
     def as_torch_dataset(self) -> Any:
         """An `IterableDataset` of these batches, for `DataLoader(..., batch_size=None)`."""
         from merlin_arrow.integrations.torch import TorchDataset
 
         self._progress.share()
+        self._plan.input.weights(())  # fills a cache, which forked workers then share
         self._count = None
         return TorchDataset(self)
 

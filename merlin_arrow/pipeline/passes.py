@@ -140,17 +140,14 @@ def rows_between(plan: Plan, low: int, high: int) -> Table:
 
 
 def sample(plan: Plan) -> Table:
-    """A few first rows, from which the schema of a function's results is found."""
-    size = plan.batch_steps and plan.batch_size and min(plan.batch_size, _SAMPLE_ROWS)
-    first = replace(
-        plan,
-        shuffle=None,
-        passes=(),
-        shard=None,
-        batch_size=size or None,
-        drop_last=False,
-        prefetch=0,
-    )
-    first = replace(first, head=min(_SAMPLE_ROWS, first.positions)) if first.is_counted else first
+    """The first batch, or else a few first rows, on which a function shows what it returns."""
+    rows = plan.batch_size or _SAMPLE_ROWS
+    first = replace(plan, shuffle=None, passes=(), shard=None, drop_last=False, prefetch=0)
+    first = replace(first, head=min(rows, first.positions)) if first.is_counted else first
+    parts: list[Table] = []
     with closing(blocks(first)) as tables:
-        return next(tables)[:_SAMPLE_ROWS]
+        for table in tables:
+            parts.append(table)
+            if sum(map(len, parts)) >= (plan.batch_size or 1):
+                break
+    return joined(parts)[:rows].to("numpy", copy=True)
