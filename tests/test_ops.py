@@ -386,6 +386,33 @@ def test_a_slice_keeps_the_marks_of_padding():
     assert arrays["x__mask"].tolist() == [[True, True], [False, True]]
 
 
+def test_a_group_is_not_taken_for_an_equal_dotted_name():
+    operator = ops.Clip("a.b", max=1)
+    assert operator({"a": {"b": [5]}}).to_pylist() == [{"a": {"b": 1}}]
+    assert operator({"a.b": [5]}).to_pylist() == [{"a.b": 1}]
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_a_data_set_maps_as_a_table_does(name):
+    rows = [[i % 10, None][: i % 3] if i % 7 else None for i in range(100)]
+    table, operator = described(rows, tags=["item"]), ALL[name]()
+    expected = operator(table)
+    for dataset in (ma.dataset(table).map(operator), ma.dataset(table).batch(8).map(operator)):
+        assert dataset.schema == expected.schema
+        assert pickle.loads(pickle.dumps(dataset)).collect().to_pylist() == expected.to_pylist()
+
+
+def test_a_checkpoint_knows_the_settings():
+    def loader(buckets):
+        dataset = ma.dataset({"x": [1, 2]}).batch(1).map(ops.HashBucket("x", buckets))
+        return dataset.loader("numpy")
+
+    state = loader(10).state_dict()
+    loader(10).load_state_dict(state)
+    with pytest.raises(ma.StateError):
+        loader(11).load_state_dict(state)
+
+
 @pytest.mark.slow
 def test_numba_is_imported_by_construction_alone():
     code = """

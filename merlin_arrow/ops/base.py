@@ -58,7 +58,7 @@ class Operator(ABC):
     def __call__(self, data: Any) -> Table:
         given = data if isinstance(data, Table) else table(data)
         plan = self._plan  # read once, because another thread may put in the plan of another schema
-        if plan is None or plan.given is not given.schema:
+        if plan is None or not _is_same(plan.given, given.schema):
             plan = self._plan = self._planned(given.schema)
         columns, is_as_planned = dict(given.items()), True
         for name, (schema, run) in plan.steps.items():
@@ -116,6 +116,13 @@ class Operator(ABC):
             parts = [f"{key}={shown(x)}" for key, x in given.items() if x is not None]
             self._text = f"{type(self).__name__}({', '.join([shown(self.columns), *parts])})"
         return self._text
+
+
+def _is_same(one: Schema, other: Schema) -> bool:
+    """Unlike `==`, this also compares what export needs, such as the groups around a column."""
+    return one is other or (
+        one.tfmd == other.tfmd and list(map(vars, one)) == list(map(vars, other))
+    )
 
 
 def succeeding(old: ColumnSchema, dtype: Any, low: Any = None, high: Any = None) -> ColumnSchema:
