@@ -286,6 +286,13 @@ def test_a_map_after_batch_sees_only_real_batches(tmp_path):
     assert [batch["x"].shape for batch in halves.loader()] == [(20, 2)] * 2
 
 
+def test_operators_in_a_pipeline():
+    dataset = ma.dataset({"id": [0] * 30 + [5]}, [ma.ColumnSchema("id", tags="categorical")])
+    assert "categorical" not in dataset.map(ma.ops.OneHot("id", 2)).schema["id"].tags
+    with pytest.raises(ma.Error, match="row 6 of the batch at position 24"):
+        dataset.batch(8).map(ma.ops.OneHot("id", 2)).collect()
+
+
 def test_zip(tmp_path):
     left = ma.read_parquet(write_ids(tmp_path / "a", [7, 9]))
     right = ma.read_parquet(write_ids(tmp_path / "b", [20], row_group_size=6)).filter(

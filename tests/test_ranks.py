@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -236,3 +237,14 @@ def test_a_pickled_loader_keeps_its_place(tmp_path):
     next(iter(loader))
     loader.load_state_dict(saved(loader))
     assert steps(pickle.loads(pickle.dumps(loader))) == steps(loader)
+
+
+def test_the_arguments_of_a_partial_are_part_of_the_pipeline():
+    def scaled(table, by):
+        return {"id": table["id"].values * by}
+
+    dataset = ma.dataset({"id": [1]})
+    two, again, three = (dataset.map(partial(scaled, by=n)).batch(1).loader() for n in (2, 2, 3))
+    again.load_state_dict(saved(two))
+    with pytest.raises(ma.StateError):
+        three.load_state_dict(saved(two))

@@ -8,13 +8,11 @@ import pyarrow as pa
 from numba import types
 
 from merlin_arrow.backends.base import HostArray
-from merlin_arrow.backends.hashing import _WORDS, _parts
+from merlin_arrow.backends.hashing import WORDS, keys_of
 from merlin_arrow.backends.memory import empty
 
 
-@numba.njit(
-    types.void(_WORDS, types.uint64, types.uint64, types.int64[::1]), nogil=True, cache=True
-)
+@numba.njit(types.void(WORDS, types.uint64, types.uint64, types.int64[::1]), nogil=True, cache=True)
 def _spread(keys: HostArray, count: int, first: int, out: HostArray) -> None:
     """SplitMix64's first output with each key as the seed, modulo `count`."""
     for i in range(len(out)):
@@ -30,7 +28,7 @@ def buckets_of(values: HostArray | pa.Array, count: int, first: int) -> HostArra
     if not len(out):
         return out
     if isinstance(values, pa.Array):
-        keys = _parts(values.cast(pa.large_binary()))[0]
+        keys = keys_of(values.cast(pa.large_binary()))[0]
     else:
         keys = np.require(values, np.int64, ["C", "A"])
     _spread(keys, count, first, out)

@@ -9,7 +9,7 @@ from numba import types
 from numpy.typing import NDArray
 
 _Int64s = NDArray[np.int64]
-_BYTES, _WORDS = (types.Array(kind, 1, "C", readonly=True) for kind in (types.uint8, types.int64))
+_BYTES, WORDS = (types.Array(kind, 1, "C", readonly=True) for kind in (types.uint8, types.int64))
 _SLOTS = types.int64[:, ::1]
 _BLOCK = 64
 
@@ -21,9 +21,9 @@ def _slot(key: int, mask: int) -> int:
     return np.int64(mixed >> np.uint64(32)) & mask  # type: ignore[return-value]
 
 
-@numba.njit(types.void(_WORDS, _BYTES, types.int64[::1]), nogil=True, cache=True)
+@numba.njit(types.void(WORDS, _BYTES, types.int64[::1]), nogil=True, cache=True)
 def _digest(offsets: _Int64s, data: NDArray[np.uint8], out: _Int64s) -> None:
-    """FNV-1a of each string."""
+    """FNV-1a of each string. Hash buckets are built on it, so it never changes."""
     for i in range(len(out)):
         state = np.uint64(0xCBF29CE484222325)
         for j in range(offsets[i], offsets[i + 1]):
@@ -31,7 +31,7 @@ def _digest(offsets: _Int64s, data: NDArray[np.uint8], out: _Int64s) -> None:
         out[i] = np.int64(state)
 
 
-@numba.njit(types.void(_SLOTS, _WORDS), nogil=True, cache=True)
+@numba.njit(types.void(_SLOTS, WORDS), nogil=True, cache=True)
 def _insert(slots: _Int64s, keys: _Int64s) -> None:
     """Each slot is a key and its position, or -1. There are always slots to spare."""
     mask = len(slots) - 1
@@ -55,7 +55,7 @@ def _same(
 
 
 @numba.njit(
-    types.void(_SLOTS, _WORDS, _WORDS, _BYTES, _WORDS, _BYTES, types.int64[::1]),
+    types.void(_SLOTS, WORDS, WORDS, _BYTES, WORDS, _BYTES, types.int64[::1]),
     nogil=True,
     cache=True,
 )
@@ -85,7 +85,7 @@ def _probe(
             out[i] = position
 
 
-def _parts(values: pa.Array) -> tuple[_Int64s, _Int64s, NDArray[np.uint8]]:
+def keys_of(values: pa.Array) -> tuple[_Int64s, _Int64s, NDArray[np.uint8]]:
     """The keys, offsets and bytes of 64-bit values or of large binary."""
     buffers, first, count = values.buffers(), values.offset, len(values)
     if len(buffers) == 2:
@@ -104,7 +104,7 @@ class HashTable:
     def __init__(self, known: pa.Array) -> None:
         if known.type != pa.large_binary() and known.type.bit_width != 64:
             raise TypeError(f"Cannot hash {known.type}")
-        keys, *self._text = _parts(known)
+        keys, *self._text = keys_of(known)
         self._type = known.type
         self._slots = np.full((2 << len(known).bit_length(), 2), -1, np.int64)
         _insert(self._slots, keys)
@@ -115,5 +115,5 @@ class HashTable:
             raise TypeError(f"Expected {self._type}, not {values.type}")
         out = np.empty(len(values), np.int64)
         if len(values):
-            _probe(self._slots, *_parts(values), *self._text, out)
+            _probe(self._slots, *keys_of(values), *self._text, out)
         return out

@@ -132,10 +132,8 @@ class Dataset:
         return self._mapped(steps.FlatMap, fn, schema)
 
     def _mapped(self, kind: type[steps.Map], fn: Callable[..., Any], declared: Any) -> Dataset:
-        sample = table(steps.Filter(fn).call(passes.sample(self._plan), (0,)))
-        schema, typed = steps.inferred(
-            sample.to("numpy", detach=True), self.schema, declared, steps.name_of(fn)
-        )
+        sample = steps.Filter(fn).call(passes.sample(self._plan), (0,))
+        schema, typed = steps.inferred(sample, self.schema, declared, steps.name_of(fn))
         return self._then(kind(fn, schema, typed), schema)
 
     def filter(self, condition: Any) -> Dataset:

@@ -150,7 +150,7 @@ class Run:
                 work = partial(assembly.join, list(names), results)
                 joins.append(submit(work, (window.start, _JOIN), [*decodes, *before]))
         self._last_joins = joins
-        if size > _TRIMMING_WINDOW_BYTES:
+        if size > _TRIMMING_WINDOW_BYTES and not self._plan.input.is_borrowed:
             # Now, when the most is in use: at other times the free pages are about to be reused.
             submit(release_unused, (window.start, _BLOCK), joins)
         for block in assembly.blocks(self._step):

@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain
 
+from merlin_arrow.errors import Error
 from merlin_arrow.pipeline import shares
 from merlin_arrow.pipeline.assembly import Finish, Visit, delivered, run_steps
 from merlin_arrow.pipeline.batching import Batches, joined, whole_batches
@@ -94,8 +95,14 @@ def batches(
         return whole
 
     def step(table: Table, position: int) -> Batches:
-        table = delivered(plan, run_steps(plan, plan.batch_steps, table, epoch, position))
-        return Batches(finish(table) if finish else table, len(table))
+        try:
+            table = delivered(plan, run_steps(plan, plan.batch_steps, table, epoch, position))
+            return Batches(finish(table) if finish else table, len(table))
+        except Error as error:
+            if error.row is not None:
+                where = f"the batch at position {position:,}" if plan.is_counted else "a batch"
+                error.place = f"row {error.row} of {where} in epoch {epoch}"
+            raise
 
     each = chain.from_iterable(map(Batches.tables, whole))
     return run.mapped(partial(step, *pair) for pair in _positioned(plan, each, cut))

@@ -63,9 +63,7 @@ def dataset(data: Any, schema: Any = None) -> Dataset:
             first = next(parts, None)
         if first is None:
             raise SchemaError(f"{name_of(data)} yields nothing, so its columns are unknown")
-        found, typed = inferred(
-            table(first).to("numpy", detach=True), Schema(), schema, name_of(data)
-        )
+        found, typed = inferred(first, Schema(), schema, name_of(data))
         lines = [f"generate with {name_of(data)}"]
         return Dataset(Plan.of(StreamInput(partial(_generated, data, found, typed), found, lines)))
     if hasattr(data, "get_fragments"):

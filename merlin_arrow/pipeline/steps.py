@@ -16,7 +16,7 @@ from merlin_arrow.backends.memory import aligned_copy
 from merlin_arrow.errors import SchemaError
 from merlin_arrow.schema import ColumnSchema, Schema
 from merlin_arrow.table import Column, Table, table
-from merlin_arrow.table.conditions import evaluated
+from merlin_arrow.table.conditions import evaluated, is_expression
 
 Key = tuple[int, ...]
 """The seed, the epoch, the position of the first row, and the number of the step."""
@@ -121,6 +121,10 @@ class Call(Step):
         except (TypeError, ValueError):  # compiled code need not have a signature
             return False
 
+    @cached_property
+    def name(self) -> str:
+        return name_of(self.function)
+
     def call(self, given: Table, key: Key) -> Any:
         if not self.is_random:
             return self.function(given)
@@ -131,7 +135,7 @@ class Call(Step):
 
     def __str__(self) -> str:
         verb = {"FlatMap": "flat_map"}.get(type(self).__name__, type(self).__name__.lower())
-        return f"{verb} {name_of(self.function)}"
+        return f"{verb} {self.name}"
 
 
 class Filter(Call):
@@ -151,11 +155,10 @@ class Map(Call):
         result = table(self.call(given, key))
         if self.keeps_rows and len(result) != len(given):
             raise SchemaError(
-                f"{name_of(self.function)} was given {len(given):,} rows "
-                f"and returned {len(result):,}",
+                f"{self.name} was given {len(given):,} rows and returned {len(result):,}",
                 "Use filter or flat_map to change the number of rows.",
             )
-        return owned(result, self.schema, self.declared, name_of(self.function), given)
+        return owned(result, self.schema, self.declared, self.name, given)
 
 
 class FlatMap(Map):
@@ -168,7 +171,16 @@ def kept_by(expression: Any, given: Table) -> Any:
 
 def name_of(function: Any) -> str:
     """The same in every process."""
-    function = function.func if isinstance(function, partial) else function
+    if isinstance(function, partial):
+        given = [
+            *map(name_of, function.args),
+            *(f"{k}={name_of(x)}" for k, x in function.keywords.items()),
+        ]
+        return f"{name_of(function.func)}({', '.join(given)})"
+    if is_expression(function):
+        return str(function)
+    if isinstance(function, set | frozenset):
+        return repr(sorted(map(name_of, function)))
     if hasattr(function, "__qualname__"):
         return str(function.__qualname__)
     text = repr(function)
@@ -176,19 +188,20 @@ def name_of(function: Any) -> str:
 
 
 def inferred(
-    sample: Table, before: Schema, declared: Any, maker: str
+    sample: Any, before: Schema, declared: Any, maker: str
 ) -> tuple[Schema, frozenset[str]]:
     """The schema of what `maker` returns, and the columns that `declared` gives a dtype."""
     declared = Schema.of(declared or ())
     columns = []
-    for column in table(sample, declared).schema:
+    for column in table(table(sample).to("numpy", detach=True), declared).schema:
         old = before.get(column.name)
         if column.dtype.kind == "null" and not (old and old.dtype.kind == "null"):
             raise SchemaError(
                 f"{maker} returned no values for {column.name!r} at first, so its dtype is unknown",
                 "Give it with schema=.",
             )
-        columns.append(column.evolve(tags=column.tags or old.tags) if old else column)
+        is_bare = not column.tags and not isinstance(sample, Table)  # a Table says what it means
+        columns.append(column.evolve(tags=old.tags) if old and is_bare else column)
     typed = frozenset(column.name for column in declared if column.dtype.kind != "unknown")
     return before.having(columns), typed
 
