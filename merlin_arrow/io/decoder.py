@@ -10,9 +10,11 @@ import pyarrow as pa
 
 from merlin_arrow.errors import DataError
 from merlin_arrow.io import polars_decoder
+from merlin_arrow.io.fetch import Fetch
 from merlin_arrow.io.footer import File, reading
 from merlin_arrow.io.parquet import ParquetSource
-from merlin_arrow.io.source import RowGroup
+from merlin_arrow.io.remote_path import RemotePath
+from merlin_arrow.io.source import RowGroup, by_file
 from merlin_arrow.schema.arrow import infer_columns
 from merlin_arrow.table.arrow_import import import_array
 from merlin_arrow.table.layout import Layout
@@ -38,12 +40,23 @@ class Decoder:
         self._indices: dict[object, list[int]] = {}
         self._imports: dict[tuple[str, pa.DataType], tuple[bool, list[str]]] = {}
 
-    def read_groups(self, groups: Sequence[RowGroup]) -> list[Chunk]:
-        """Whole row groups, in the order given."""
+    def fetch(self, groups: Sequence[RowGroup], share: float = 1) -> Fetch | None:
+        """What these row groups of one file need from remote storage, if anything."""
+        file = groups[0].file
+        if not isinstance(file.path, RemotePath):
+            return None
+        numbers = [group.number for group in groups]
+        return Fetch(self.source.footers, file, numbers, self.column_indices(file), share)
+
+    def read_groups(
+        self, groups: Sequence[RowGroup], fetches: list[Fetch | None] | None = None
+    ) -> list[Chunk]:
+        """Whole row groups, in the order given. Uses up `fetches`, one for each of `by_file`."""
         tables: list[pa.Table] = []
-        for file, in_file in groupby(groups, lambda group: group.file):
-            with reading(file.path):
-                tables += self._read_file(file, list(in_file))
+        for in_file in by_file(groups):
+            fetch = fetches.pop(0) if fetches else self.fetch(in_file)
+            with reading(in_file[0].file.path):
+                tables += self._read_file(in_file, fetch)
         chunks: list[Chunk] = []
         small = _SMALL_COLUMN_BYTES * len(self.names) / self.row_bytes
         for key, alike in groupby(tables, lambda t: t.schema if len(t) < small else None):
@@ -51,8 +64,12 @@ class Decoder:
                 chunks += map(self.imported, table.to_batches())
         return chunks
 
-    def _read_file(self, file: File, groups: list[RowGroup]) -> Iterator[pa.Table]:
-        reader, indices = self.source.footers.open(file), self.column_indices(file)
+    def _read_file(self, groups: list[RowGroup], fetch: Fetch | None) -> Iterator[pa.Table]:
+        file = groups[0].file
+        if fetch:
+            fetch.request()
+        reader = fetch.reader() if fetch else self.source.footers.open(file)
+        indices = self.column_indices(file)
         # Partition values and ranges need consecutive rows, and polars is quicker on them.
         for _, numbered in groupby(enumerate(groups), lambda pair: pair[1].number - pair[0]):
             run = [group for _, group in numbered]
@@ -124,8 +141,9 @@ class Decoder:
 class Cursor:
     """Reads a row group forwards, `step` rows at a time, holding a page of each column."""
 
-    def __init__(self, decoder: Decoder, group: RowGroup, step: int) -> None:
+    def __init__(self, decoder: Decoder, group: RowGroup, step: int, fetch: Fetch | None) -> None:
         self._decoder, self._group, self._step = decoder, group, step
+        self.fetch = fetch
         self._batches: Iterator[pa.RecordBatch] | None = None
         self._held: pa.RecordBatch | None = None
         self._position = 0  # of the next row to come
@@ -134,7 +152,10 @@ class Cursor:
         """Rows `start` to `stop`. Rows before `start` that were not read yet are passed over."""
         decoder, group = self._decoder, self._group
         with reading(group.file.path):
-            group.file.check_unchanged()
+            if self.fetch:
+                self.fetch.request(start / group.rows, stop / group.rows)
+            else:
+                group.file.check_unchanged()
             while self._position < start:
                 self._next(start)
             while (first := self._position) < stop:
@@ -152,7 +173,8 @@ class Cursor:
             self._position = stop
             return None
         if self._batches is None:
-            reader = self._decoder.source.footers.open(group.file)
+            footers = self._decoder.source.footers
+            reader = self.fetch.reader() if self.fetch else footers.open(group.file)
             self._batches = reader.iter_batches(self._step, [group.number], indices, False)
         batch = self._held or next(self._batches, None)
         if batch is None:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import NamedTuple
 
 from merlin_arrow.errors import Error, SchemaError
 from merlin_arrow.io import schemas
-from merlin_arrow.io.files import find_files
+from merlin_arrow.io.files import find_anywhere
 from merlin_arrow.io.ipc import IpcSource
 from merlin_arrow.io.parquet import ParquetSource
+from merlin_arrow.io.remote_path import Location, read_start
 from merlin_arrow.io.source import Source
 from merlin_arrow.schema import ColumnSchema, Schema, declared
 from merlin_arrow.schema.formats import arrow_field, native
@@ -24,15 +24,14 @@ class Described(NamedTuple):
     tfmd: bytes = b""
 
 
-def format_of(path: Path) -> str | None:
+def format_of(path: Location) -> str | None:
     """ "parquet" or "ipc", by a file's first bytes."""
-    with open(path, "rb") as file:
-        return _MAGIC.get(file.read(4))
+    return _MAGIC.get(read_start(path, 4))
 
 
 def described(source: Source, given: Mapping[str, ColumnSchema]) -> Described:
     """The stored schema of each column that has one. Raises if files disagree beyond `given`."""
-    columns: dict[str, tuple[ColumnSchema, Path]] = {}
+    columns: dict[str, tuple[ColumnSchema, Location]] = {}
     tfmd = b""
     for stored in _stored(source):
         tfmd = tfmd or stored.schema.tfmd
@@ -64,7 +63,7 @@ def _text(column: ColumnSchema) -> str:
 def _stored(source: Source) -> Iterator[schemas.Stored]:
     """Each distinct footer that has a schema, and the schema files beside the other files."""
     footers: dict[int, bool] = {}
-    folders: dict[Path, schemas.Stored | None] = {}
+    folders: dict[Location, schemas.Stored | None] = {}
     for path, arrow in source.headers():
         if id(arrow) not in footers:
             footers[id(arrow)] = arrow_field.is_annotated(arrow)
@@ -79,7 +78,7 @@ def _stored(source: Source) -> Iterator[schemas.Stored]:
                     break
 
 
-def _from_footer(path: Path, arrow: object) -> Schema:
+def _from_footer(path: Location, arrow: object) -> Schema:
     try:
         columns, tfmd = arrow_field.described_schema(arrow)
     except Error as error:
@@ -102,11 +101,12 @@ def _about(found: ColumnSchema, stored: schemas.Stored, source: Source) -> Colum
     return column.with_dtype(declared.chosen_dtype(found.dtype, column))
 
 
-def refined(stored: schemas.Stored, folder: Path) -> Schema:
+def refined(stored: schemas.Stored, folder: Location) -> Schema:
     """A folder's schema, with the dtypes that Merlin lost taken from the data beside it."""
-    first = next(
-        (x for p in ("*.parquet", "*=*/**/*.parquet") for x in sorted(folder.glob(p))), None
-    )
+    first: Location | None = None
+    for pattern in ("*.parquet", "*=*/**/*.parquet"):
+        matches: list[Location] = [] if first else [*folder.glob(pattern)]
+        first = min(matches, key=str, default=first)
     if first is None or not stored.is_merlins:
         return stored.schema
     source = ParquetSource(first)
@@ -119,10 +119,10 @@ def refined(stored: schemas.Stored, folder: Path) -> Schema:
     return Schema(columns, tfmd=stored.schema.tfmd)
 
 
-def schema_of_data(path: Path) -> Schema:
+def schema_of_data(path: Location) -> Schema:
     """What `read_parquet` or `read_ipc` would deliver, but for sizes that only the rows show."""
-    is_ipc = format_of(find_files(path).files[0]) == "ipc"
-    source = IpcSource(path) if is_ipc else ParquetSource(path)
+    is_ipc = format_of(find_anywhere(path).files[0]) == "ipc"
+    source = IpcSource(str(path)) if is_ipc else ParquetSource(path)
     stored = described(source, {})
     columns = [
         declared.completed(found, stored.columns[found.name])

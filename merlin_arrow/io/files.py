@@ -6,32 +6,34 @@ import errno
 import glob
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import takewhile
-from pathlib import Path
-from typing import NamedTuple
+from pathlib import Path, PurePosixPath
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from merlin_arrow.errors import DataError
+from merlin_arrow.io.remote_path import WILDCARD, Location, RemotePath, descend, for_each
+from merlin_arrow.io.urls import Locator, local_path
+from merlin_arrow.io.urls import PathLike as PathLike
 
-PathLike = str | os.PathLike[str]
 Paths = PathLike | Iterable[PathLike]
+L = TypeVar("L", bound=Location, covariant=True)
 
 _NOT_DATA = re.compile(
     r"schema\.(pbtxt|json)|readme(\.(md|txt|rst))?|.*\.(crc|md5|sha\d+)(sum)?"
     r"|(md5|sha\d+|check)sums?(\.txt)?",
     re.IGNORECASE,
 )
-_WILDCARD = re.compile(r"[*?[]")
 
 
-class Found(NamedTuple):
-    files: list[Path]
-    root: Path
+class Found(NamedTuple, Generic[L]):
+    files: Sequence[L]
+    root: L
     """The folder below which the files' paths may name partitions."""
-    folders: frozenset[Path]
+    folders: frozenset[L]
     """Those that were asked for by name."""
 
-    def homes(self, file: Path) -> Iterator[Path]:
+    def homes(self, file: Location) -> Iterator[Location]:
         """The folders whose schema files would describe `file`, the nearest first."""
         for folder in file.parents:
             yield folder
@@ -39,18 +41,34 @@ class Found(NamedTuple):
                 return
 
 
-def find_files(paths: Paths) -> Found:
-    """The data files. A list keeps its order; those of a folder or glob are sorted naturally."""
+def find_files(paths: Paths, remedy: str = "Copy the files to a local disk.") -> Found[Path]:
+    """The data files. A list keeps its order; those of a folder or glob are sorted naturally.
+
+    A URL is refused with `remedy`.
+    """
+    return _found([local_path(given, remedy) for given in _listed(paths)])
+
+
+def find_anywhere(paths: Paths | RemotePath, filesystem: Any = None) -> Found[Location]:
+    """`find_files` for URLs too, and for paths on `filesystem`."""
+    locator = Locator(filesystem)
+    given = [paths] if isinstance(paths, RemotePath) else map(locator.locate, _listed(paths))
+    return _found(list(given))
+
+
+def _listed(paths: Paths) -> list[PathLike]:
     given = [paths] if isinstance(paths, str | os.PathLike) else paths
     listed = sorted(given, key=_natural) if isinstance(given, set | frozenset) else list(given)
     if not listed:
         raise ValueError("No paths were given")
-    files, roots, folders = [], [], set[Path]()
-    for text in listed:
-        if not os.fspath(text):
-            raise FileNotFoundError(errno.ENOENT, "The path is empty", text)
-        path = Path(text).expanduser().absolute()
-        found, root = _expand(path)
+    if not all(map(os.fspath, listed)):
+        raise FileNotFoundError(errno.ENOENT, "The path is empty", "")
+    return listed
+
+
+def _found(paths: Sequence[Location]) -> Found[Any]:
+    files, roots, folders = [], [], set[Location]()
+    for path, (found, root) in zip(paths, for_each(_expand, paths, paths), strict=True):
         if not found:
             raise DataError(
                 f"There are no data files in {path}",
@@ -59,32 +77,51 @@ def find_files(paths: Paths) -> Found:
         files += found
         roots.append(root)
         folders.update([path] if root == path else ())
-    return Found(files, Path(os.path.commonpath(roots)), frozenset(folders))
+    levels = zip(*(root.parts for root in roots), strict=False)
+    shared = len(list(takewhile(lambda names: len(set(names)) == 1, levels)))
+    # Different buckets share nothing, so there every folder may name a partition.
+    above = [roots[0], *roots[0].parents]
+    return Found(files, above[len(above) - max(shared, 1)], frozenset(folders))
 
 
-def _expand(path: Path) -> tuple[list[Path], Path]:
+def _expand(path: Location) -> tuple[list[Location], Location]:
     if path.is_file():
         return [path], path.parent
-    if path.is_dir():
-        root, matches = path, [path]
-    else:
-        # A folder that exists is meant literally, even with brackets in its name.
-        root = next(parent for parent in path.parents if parent.is_dir())
-        pattern = path.relative_to(root)
-        names = glob.glob(str(pattern), root_dir=root, recursive=True)
-        if not names:
-            wanted = (
-                "Nothing matches" if _WILDCARD.search(str(pattern)) else "No such file or folder"
-            )
-            raise FileNotFoundError(errno.ENOENT, wanted, str(path))
-        matches = [root / name for name in names if not _skipped_match(root, Path(name), pattern)]
-    found: set[Path] = set()
-    for match in matches:
-        found.update(_walk(match, ()) if match.is_dir() else [match])
+    root, matches = (path, [path]) if path.is_dir() else _matches(path)
+    found = set(_files_of(matches))
     folders = {file.parent for file in found}
     for folder in {above for start in folders for above in _table_roots(start, root)}:
         _refuse_table_formats(folder)
     return sorted(found, key=_natural), root
+
+
+def _matches(path: Location) -> tuple[Location, list[Location]]:
+    """The fixed start of a glob, and what the rest of it matches."""
+    # A folder that exists is meant literally, even with brackets in its name.
+    root = next((parent for parent in path.parents if parent.is_dir()), None)
+    pattern = PurePosixPath(*path.parts[len(root.parts) :] if root else ())
+    matches: Sequence[Location] = []
+    if isinstance(root, RemotePath):
+        matches = [match for match in root.glob(str(pattern)) if match != root]
+    elif root:
+        matches = [root / name for name in glob.glob(str(pattern), root_dir=root, recursive=True)]
+    if not root or not matches:
+        wanted = "Nothing matches" if WILDCARD.search(str(pattern)) else "No such file or folder"
+        raise FileNotFoundError(errno.ENOENT, wanted, str(path))
+    return root, [match for match in matches if not _skipped_match(root, match, pattern)]
+
+
+def _files_of(matches: Sequence[Location]) -> Iterator[Location]:
+    remote = []
+    for match in matches:
+        if not match.is_dir():
+            yield match
+        elif isinstance(match, RemotePath):
+            remote.append(match)
+        else:
+            yield from _walk(match, ())
+    below = descend(remote, lambda name, is_folder: not is_skipped(name, is_folder))
+    yield from (path for path, is_folder in below if not is_folder)
 
 
 def is_skipped(name: str, is_folder: bool) -> bool:
@@ -93,12 +130,18 @@ def is_skipped(name: str, is_folder: bool) -> bool:
     return name.startswith(("_", ".")) or bool(_NOT_DATA.fullmatch(name))
 
 
-def _skipped_match(root: Path, match: Path, pattern: Path) -> bool:
+def _skipped_match(root: Location, match: Location, pattern: PurePosixPath) -> bool:
     """Whether a wildcard matched a name that a folder's listing would skip."""
     return any(
-        path.name not in pattern.parts and is_skipped(path.name, (root / path).is_dir())
-        for path in (match, *match.parents[:-1])
+        path.name not in pattern.parts and is_skipped(path.name, path.is_dir())
+        for path in _up_to(match, root)
     )
+
+
+def _up_to(start: Location, root: Location) -> Iterator[Location]:
+    while start != root:
+        yield start
+        start = start.parent
 
 
 def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
@@ -112,16 +155,17 @@ def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
             yield from _walk(folder / name, (*above, real)) if is_folder else [folder / name]
 
 
-def _table_roots(start: Path, root: Path) -> Iterator[Path]:
+def _table_roots(start: Location, root: Location) -> Iterator[Location]:
     """The folders that could hold a log for `start`: up to `root`, then past its partitions."""
-    yield from takewhile(lambda folder: folder != root, (start, *start.parents))
-    for above in (root, *root.parents):
+    yield from _up_to(start, root)
+    upwards: list[Location] = [root, *root.parents]
+    for above in upwards:
         yield above
         if "=" not in above.name and above.name != "data":
             return
 
 
-def _refuse_table_formats(folder: Path) -> None:
+def _refuse_table_formats(folder: Location) -> None:
     signs = {"Delta": "_delta_log", "Hudi": ".hoodie", "Iceberg": "metadata/*.metadata.json*"}
     for name, sign in signs.items():
         if any(folder.glob(sign)):
@@ -131,6 +175,7 @@ def _refuse_table_formats(folder: Path) -> None:
             )
 
 
-def _natural(path: PathLike) -> tuple[list[list[str | int]], str]:
-    parts = (re.split(r"([0-9]+)", part) for part in Path(path).parts)
+def _natural(path: PathLike | RemotePath) -> tuple[list[list[str | int]], str]:
+    names = (path if isinstance(path, Path | RemotePath) else Path(path)).parts
+    parts = (re.split(r"([0-9]+)", name) for name in names)
     return [[int(x) if i % 2 else x for i, x in enumerate(part)] for part in parts], str(path)

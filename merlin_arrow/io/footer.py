@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +15,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from merlin_arrow.errors import DataError, Error
+from merlin_arrow.io.remote_path import Location, Range, RemotePath, check_stamp, for_each
+from merlin_arrow.io.storage import Stamp
 from merlin_arrow.schema import ColumnSchema
 from merlin_arrow.schema.arrow import infer_columns
 from merlin_arrow.schema.formats.arrow_field import KEY
@@ -23,6 +25,8 @@ UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
 # A parsed footer takes several times its stored size, so only this much of them is kept.
 _KEPT_FOOTER_BYTES = 8 << 20
 _SIGNATURE_BYTES = 28
+# Most footers fit in this much of a file's end, and so cost one request.
+_TAIL_BYTES = 64 << 10
 
 
 class Stored(NamedTuple):
@@ -71,8 +75,8 @@ def _ours_only(arrow: pa.Schema) -> pa.Schema:
 class File:
     """What is remembered of a file between reads."""
 
-    path: Path
-    stamp: tuple[int, int]
+    path: Location
+    stamp: Stamp
     schema: FileSchema
     group_rows: list[int]
     footer_bytes: int
@@ -80,8 +84,16 @@ class File:
     """Columns that are not stored: a pandas range index, or a partition's value."""
 
     def check_unchanged(self) -> None:
-        if file_stamp(self.path) != self.stamp:
-            raise DataError("The file changed after it was opened", "Call read_parquet again.")
+        check_stamp(file_stamp(self.path), self.stamp)
+
+    def read(self, ranges: Sequence[Range]) -> list[bytes]:
+        """The bytes of `ranges`, as far as the file has them."""
+        size = self.stamp[0]
+        inside = [(min(max(start, 0), size), min(max(stop, 0), size)) for start, stop in ranges]
+        if isinstance(self.path, RemotePath):
+            return self.path.read_unchanged(self.stamp, inside)
+        with pa.OSFile(os.fspath(self.path)) as stream:
+            return [stream.read_at(stop - start, start) for start, stop in inside]
 
     def fields(self) -> list[pa.Field]:
         derived = [name for name in self.derived if name not in self.schema.columns]
@@ -97,12 +109,13 @@ class File:
 
 
 @contextmanager
-def reading(path: Path, format: str = "parquet") -> Iterator[None]:
+def reading(path: Location, format: str = "parquet") -> Iterator[None]:
     """Report any failure to read as a `DataError` that names `path`."""
     try:
         yield
     except Error as error:
-        error.place = f"{path}, {error.place}" if error.place else str(path)
+        if not (error.place or str(error)).startswith(str(path)):
+            error.place = f"{path}, {error.place}" if error.place else str(path)
         raise
     except MemoryError:
         raise
@@ -113,18 +126,36 @@ def reading(path: Path, format: str = "parquet") -> Iterator[None]:
         ) from error
 
 
-def file_stamp(path: Path) -> tuple[int, int]:
+def file_stamp(path: Location) -> Stamp:
+    if isinstance(path, RemotePath):
+        return path.open().stamp
     status = os.stat(path)
     return status.st_size, status.st_mtime_ns
 
 
-def _open(path: Path, footer: pq.FileMetaData | None) -> pq.ParquetReader:
+def _with_footer(path: Location) -> tuple[Stamp, pa.NativeFile]:
+    """A file's stamp, and a stream that ends with its footer: of a remote file, little else."""
+    with reading(path):
+        if isinstance(path, Path):
+            return file_stamp(path), pa.OSFile(os.fspath(path))
+        opened = path.open()
+        size = opened.stamp[0]
+        [tail] = path.read(opened, [(max(size - _TAIL_BYTES, 0), size)])
+        wanted = int.from_bytes(tail[-8:-4], "little") + 8
+        if tail.endswith(b"PAR1") and len(tail) < wanted <= size:
+            tail = path.read(opened, [(size - wanted, size - len(tail))])[0] + tail
+        return opened.stamp, pa.BufferReader(tail)
+
+
+def open_reader(
+    stream: pa.NativeFile, footer: pq.FileMetaData | None, buffer_size: int = 1 << 16
+) -> pq.ParquetReader:
     reader = pq.ParquetReader()
     reader.open(
-        pa.OSFile(os.fspath(path)),
+        stream,
         metadata=footer,
         # Without these two, a whole column chunk is read at once, however large.
-        buffer_size=1 << 16,
+        buffer_size=buffer_size,
         pre_buffer=False,
         coerce_int96_timestamp_unit="us",
         page_checksum_verification=True,
@@ -143,12 +174,20 @@ class Footers:
     def __reduce__(self) -> tuple[Any, ...]:
         return Footers, ()
 
-    def describe(self, path: Path, previous: File | None) -> File:
-        """Read the footer of `path`."""
+    def describe(self, paths: Sequence[Location]) -> list[File]:
+        """Read the footers of `paths`, several at once if they are remote."""
+        files: list[File] = []
+        for path, opened in zip(paths, for_each(_with_footer, paths, paths), strict=True):
+            files.append(self._describe(path, *opened, files[-1] if files else None))
+        return files
+
+    def _describe(
+        self, path: Location, stamp: Stamp, stream: pa.NativeFile, previous: File | None
+    ) -> File:
         with reading(path):
-            stamp, reader = file_stamp(path), _open(path, None)
+            reader = open_reader(stream, None)
             footer, arrow = reader.metadata, reader.schema_arrow
-            _refuse_encrypted(path, footer)
+            _refuse_encrypted(stream, footer)
             # Some writers get the footer's total wrong, so rows are counted by row group.
             rows = [footer.row_group(i).num_rows for i in range(footer.num_row_groups)]
             if min(rows, default=0) < 0:
@@ -163,10 +202,14 @@ class Footers:
         return file
 
     def open(self, file: File) -> pq.ParquetReader:
-        """A reader for `file`, if it is still the file that was described."""
-        file.check_unchanged()
+        """A reader for `file`, if it is still the file that was described.
+
+        That of a remote file has the footer alone: its rows are read through a `Fetch`.
+        """
+        stamp, stream = _with_footer(file.path)
+        check_stamp(stamp, file.stamp)
         footer = self._kept.get(file)
-        reader = _open(file.path, footer)
+        reader = open_reader(stream, footer)
         if footer is None:
             self._keep(file, reader.metadata)
         return reader
@@ -182,11 +225,9 @@ class Footers:
         self._kept_bytes += file.footer_bytes
 
 
-def _refuse_encrypted(path: Path, footer: pq.FileMetaData) -> None:
+def _refuse_encrypted(stream: pa.NativeFile, footer: pq.FileMetaData) -> None:
     """A readable footer is signed if columns are encrypted. pyarrow aborts when asked about one."""
-    with open(path, "rb", buffering=0) as file:
-        file.seek(-8, os.SEEK_END)
-        length = int.from_bytes(file.read(4), "little")
+    length = int.from_bytes(stream.read_at(4, stream.size() - 8), "little")
     if length - footer.serialized_size == _SIGNATURE_BYTES:
         raise DataError("The file is encrypted", "Decrypt it with pyarrow and its keys first.")
 

@@ -18,18 +18,20 @@ from merlin_arrow.io.partitions import partition_columns
 from merlin_arrow.io.reader import Job, Piece
 from merlin_arrow.io.reconcile import reconcile
 from merlin_arrow.io.source import Source, row_groups
+from merlin_arrow.io.storage import Stamp
 from merlin_arrow.schema import Schema
 from merlin_arrow.schema.arrow import infer_columns
 from merlin_arrow.schema.schema import Names
 from merlin_arrow.table.arrow_import import import_array
 
 _FORMAT = "Arrow IPC"
+_LOCAL_ONLY = "read_ipc maps files into memory: copy them to a local disk, or store parquet."
 
 
 @dataclass(eq=False)
 class IpcFile:
     path: Path
-    stamp: tuple[int, int]
+    stamp: Stamp
     arrow: pa.Schema
     batch_rows: list[int]
     is_compressed: bool
@@ -86,9 +88,9 @@ class IpcSource(Source):
     is_mapped = True
 
     def __init__(self, paths: Paths, columns: Names | None = None) -> None:
-        self.found = find_files(paths)
+        self.found = found = find_files(paths, _LOCAL_ONLY)
         described: list[IpcFile] = []
-        for path in self.found.files:
+        for path in found.files:
             described.append(_describe(path, described[-1] if described else None))
         self.files = [file for file in described if any(file.batch_rows)] or described[:1]
         kept = [file.path for file in self.files]

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from functools import cached_property
-from pathlib import Path
+from functools import cached_property, partial
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from merlin_arrow.io.files import Paths, find_files
+from merlin_arrow.io.files import Paths, find_anywhere
 from merlin_arrow.io.footer import File, Footers, reading
-from merlin_arrow.io.pages import mean_dictionary_entry
+from merlin_arrow.io.pages import HEADER_BYTES, first_page, mean_dictionary_entry
 from merlin_arrow.io.partitions import partition_columns
 from merlin_arrow.io.reconcile import reconcile
-from merlin_arrow.io.source import RowGroup, Source, row_groups
+from merlin_arrow.io.remote_path import Location, RemotePath, for_each
+from merlin_arrow.io.source import RowGroup, Source, by_file, row_groups
 from merlin_arrow.schema import ColumnSchema
 from merlin_arrow.schema.schema import Names
 
@@ -22,12 +23,13 @@ from merlin_arrow.schema.schema import Names
 class ParquetSource(Source):
     """The footers of a data set, read and reconciled. Decodes nothing."""
 
-    def __init__(self, paths: Paths, columns: Names | None = None) -> None:
-        self.found = find_files(paths)
+    def __init__(
+        self, paths: Paths | RemotePath, columns: Names | None = None, filesystem: Any = None
+    ) -> None:
+        self.found = find_anywhere(paths, filesystem)
+        self.is_remote = any(isinstance(path, RemotePath) for path in self.found.files)
         self.footers = Footers()
-        described: list[File] = []
-        for path in self.found.files:
-            described.append(self.footers.describe(path, described[-1] if described else None))
+        described = self.footers.describe(self.found.files)
         # Writers guess the types of a file without rows, so it has no say unless all are so.
         self.files = [file for file in described if any(file.group_rows)] or described[:1]
         kept = [file.path for file in self.files]
@@ -39,35 +41,42 @@ class ParquetSource(Source):
         distinct: dict[tuple[object, ...], File] = {}
         for file in self.files:
             distinct.setdefault((file.schema, *file.derived), file)
-        fields = {file.path: file.fields() for file in distinct.values()}
+        fields: dict[Any, list[pa.Field]] = {file.path: file.fields() for file in distinct.values()}
         self.fields, self.schema = reconcile(fields, columns)
 
-    def headers(self) -> Iterator[tuple[Path, pa.Schema]]:
+    def headers(self) -> Iterator[tuple[Location, pa.Schema]]:
         return ((file.path, file.schema.arrow) for file in self.files)
 
     @cached_property
     def row_bytes(self) -> dict[str, float]:
         sample = self.sampled_groups()
         totals: dict[str, int] = {}
-        for group in sample:
-            with reading(group.file.path):
-                for name, size in self._decoded_bytes(group).items():
-                    totals[name] = totals.get(name, 0) + size
+        for sizes in for_each(self._decoded_bytes, sample, self.found.files):
+            for name, size in sizes.items():
+                totals[name] = totals.get(name, 0) + size
         rows = sum(group.rows for group in sample)
         return {name: size / rows for name, size in totals.items()}
 
     def _decoded_bytes(self, group: RowGroup) -> dict[str, int]:
         file = group.file
-        chunks = self.footers.footer(file).row_group(group.number)
         sizes = {
             name: group.rows * (8 + len(str(value)) * (file.type_of(name) == pa.string()))
             for name, value in file.derived.items()
         }
-        for root, stored in file.schema.columns.items():
-            for leaf in file.schema.inferred[root]:
-                chunk = chunks.column(stored.leaves[leaf.name])
-                offsets = 8 * group.rows * leaf.shape.ragged_rank
-                sizes[leaf.name] = offsets + _value_bytes(file.path, leaf, chunk)
+        with reading(file.path):
+            stored = self.footers.footer(file).row_group(group.number)
+            chunks = {
+                leaf: stored.column(column.leaves[leaf.name])
+                for root, column in file.schema.columns.items()
+                for leaf in file.schema.inferred[root]
+            }
+            texts = [leaf for leaf in chunks if leaf.dtype.name in ("string", "binary")]
+            starts = [first_page(chunks[leaf]) for leaf in texts]
+            headers = file.read([(x, x + HEADER_BYTES) for x in starts]) if texts else []
+        entries = dict(zip(texts, map(mean_dictionary_entry, headers), strict=True))
+        for leaf, chunk in chunks.items():
+            offsets = 8 * group.rows * leaf.shape.ragged_rank
+            sizes[leaf.name] = offsets + _value_bytes(leaf, chunk, entries.get(leaf))
         return sizes
 
     def first_nulls(self, names: Collection[str]) -> tuple[str, int, str] | None:
@@ -76,12 +85,21 @@ class ParquetSource(Source):
         List columns are left out, because footers count an empty list as a null.
         """
         scalars = [self.schema[name] for name in names if not self.schema[name].is_list]
-        for group in self.groups if scalars else ():
-            with reading(group.file.path):
-                chunks = self.footers.footer(group.file).row_group(group.number)
-                for column in scalars:
+        runs = by_file(self.groups) if scalars else []
+        found = for_each(partial(self._first_nulls, scalars), runs, self.found.files)
+        return next(filter(None, found), None)
+
+    def _first_nulls(
+        self, columns: list[ColumnSchema], groups: list[RowGroup]
+    ) -> tuple[str, int, str] | None:
+        file = groups[0].file
+        with reading(file.path):
+            footer = self.footers.footer(file)
+            for group in groups:
+                chunks = footer.row_group(group.number)
+                for column in columns:
                     if count := _null_count(group, chunks, column):
-                        return column.name, count, f"{group.file.path}, row group {group.number}"
+                        return column.name, count, f"{file.path}, row group {group.number}"
         return None
 
 
@@ -95,10 +113,9 @@ def _null_count(group: RowGroup, chunks: pq.RowGroupMetaData, column: ColumnSche
     return int(statistics.null_count) if statistics and statistics.has_null_count else 0
 
 
-def _value_bytes(path: Path, leaf: ColumnSchema, chunk: pq.ColumnChunkMetaData) -> int:
+def _value_bytes(leaf: ColumnSchema, chunk: pq.ColumnChunkMetaData, entry: int | None) -> int:
+    """`entry` is the mean size in the dictionary of strings or binaries, and None for others."""
     count: int = chunk.num_values
-    if leaf.dtype.name in ("string", "binary"):
-        with open(path, "rb", buffering=0) as file:
-            repeated = count * mean_dictionary_entry(file, chunk)
-        return 8 * count + max(repeated, int(chunk.total_uncompressed_size))
+    if entry is not None:
+        return 8 * count + max(count * entry, int(chunk.total_uncompressed_size))
     return count * (1 if leaf.dtype.kind in ("bool", "null") else int(leaf.dtype.arrow.byte_width))

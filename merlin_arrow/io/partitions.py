@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Sequence
-from pathlib import Path
 from urllib.parse import unquote
 
 import pyarrow as pa
 
 from merlin_arrow.errors import DataError
+from merlin_arrow.io.remote_path import Location
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
 
 
 def partition_columns(
-    files: Sequence[Path], root: Path, stored: Collection[str]
+    files: Sequence[Location], root: Location, stored: Collection[str]
 ) -> dict[str, pa.Array]:
     """For each `key=value` folder below `root` whose key is not `stored`: a value per file.
 

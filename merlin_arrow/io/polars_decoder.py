@@ -81,6 +81,7 @@ def decode(
     """Consecutive row groups of `file`, or None if pyarrow must read them."""
     import polars as pl
 
+    assert isinstance(file.path, Path)
     with open(file.path, "rb", buffering=0) as stream:
         chunks = footer.row_group(groups[0])
         leaves = (index for column in columns for index in column.leaves.values())

@@ -10,7 +10,9 @@ from typing import NamedTuple
 
 from merlin_arrow.io import polars_decoder
 from merlin_arrow.io.decoder import Chunk, Cursor, Decoder
+from merlin_arrow.io.fetch import Prefetcher
 from merlin_arrow.io.parquet import ParquetSource
+from merlin_arrow.io.source import RowGroup, by_file
 from merlin_arrow.schema import Schema
 
 JOB_BYTES = 48 << 20
@@ -42,7 +44,7 @@ class Reader:
     """
 
     def __init__(self, source: ParquetSource, schema: Schema, window: int | None) -> None:
-        self._source = source
+        self._source, self._prefetcher = source, Prefetcher()
         self._cursors: dict[tuple[int, int], Cursor] = {}
         rows = sum(group.rows for group in source.groups)
         weights: dict[str, float] = {}
@@ -59,9 +61,14 @@ class Reader:
 
     def close(self) -> None:
         self._cursors.clear()
+        self._prefetcher.close()
 
     def jobs(self, bundle: int, pieces: Sequence[Piece]) -> Iterator[Job]:
-        """The jobs whose chunks, in order, are the rows of `pieces`."""
+        """The jobs whose chunks, in order, are the rows of `pieces`.
+
+        Fetching a job's remote bytes starts as it is yielded, so the caller bounds the memory
+        for them by how far ahead it asks.
+        """
         decoder, groups = self.bundles[bundle], self._source.groups
         most_rows = math.inf if decoder.use_polars else JOB_BYTES / decoder.row_bytes
         for at_once, run in groupby(
@@ -70,16 +77,26 @@ class Reader:
             if at_once:
                 for numbers in _packed(list(run), JOB_BYTES / decoder.row_bytes):
                     chosen = [groups[number] for number in numbers]
-                    yield Job(partial(decoder.read_groups, chosen))
+                    yield self._whole(decoder, chosen)
                 continue
             for group, start, stop in run:
-                cursor = self._cursors.pop((bundle, group), None)
+                cursor, rows = self._cursors.pop((bundle, group), None), groups[group].rows
                 if cursor is None:
                     step = min(stop - start, math.ceil(_CURSOR_BYTES / decoder.row_bytes))
-                    cursor = Cursor(decoder, groups[group], step)
-                if stop < groups[group].rows:
+                    fetch = decoder.fetch([groups[group]], (stop - start) / rows)
+                    cursor = Cursor(decoder, groups[group], step, fetch)
+                self._prefetcher.start(cursor.fetch, start / rows, stop / rows)
+                if stop < rows:
                     self._cursors[bundle, group] = cursor
                 yield Job(partial(cursor.read, start, stop), cursor)
+
+    def _whole(self, decoder: Decoder, groups: list[RowGroup]) -> Job:
+        if not self._source.is_remote:
+            return Job(partial(decoder.read_groups, groups))
+        fetches = list(map(decoder.fetch, by_file(groups)))
+        for fetch in fetches:
+            self._prefetcher.start(fetch)
+        return Job(partial(decoder.read_groups, groups, fetches))
 
 
 def _suiting_polars(
@@ -87,7 +104,7 @@ def _suiting_polars(
 ) -> set[str]:
     """The columns to offer to polars, which is imported only if there are any."""
     whole = sum(group.rows for group in source.groups if not window or group.rows < 2 * window)
-    if whole * sum(weights.values()) < polars_decoder.MIN_DATASET_BYTES:
+    if source.is_remote or whole * sum(weights.values()) < polars_decoder.MIN_DATASET_BYTES:
         return set()
     schemas = {file.schema for file in source.files}
     names = {name for name in weights if all(polars_decoder.suits(s, name) for s in schemas)}

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 from merlin_arrow.errors import Error, SchemaError
 from merlin_arrow.io.atomic import new_file
 from merlin_arrow.io.files import PathLike
+from merlin_arrow.io.remote_path import Location, read_start, size_of
+from merlin_arrow.io.urls import Locator, local_path
 from merlin_arrow.schema import ColumnSchema, Schema
 from merlin_arrow.schema.formats import native, workflow
 from merlin_arrow.schema.formats.parsing import parsing
@@ -26,7 +28,7 @@ _PICKLE_REMEDY = (
 
 class Stored(NamedTuple):
     schema: Schema
-    path: Path
+    path: Location
     is_merlins: bool
 
 
@@ -34,14 +36,14 @@ class _NotASchema(SchemaError):
     pass
 
 
-def read_file(path: Path, home: Path) -> Stored:
+def read_file(path: Location, home: Location) -> Stored:
     """A schema in any text format. `home` is where the paths in it are looked for."""
     try:
-        if path.stat().st_size > MOST_BYTES:
+        if (size := size_of(path)) > MOST_BYTES:
             raise SchemaError(f"A schema file cannot be larger than {MOST_BYTES >> 20} MiB")
         if path.suffix in (".pkl", ".pickle"):
             raise SchemaError("The file is a pickle", _PICKLE_REMEDY)
-        columns, tfmd, is_merlins = _parse(path.read_bytes())
+        columns, tfmd, is_merlins = _parse(read_start(path, size))
         columns = list(dict.fromkeys(columns))  # a column that is repeated exactly does no harm
         placed = [c.evolve(home=str(home)) if "cat_path" in c.properties else c for c in columns]
         return Stored(Schema(placed, tfmd=tfmd), path, is_merlins)
@@ -76,7 +78,7 @@ def _parse(data: bytes) -> tuple[list[ColumnSchema], bytes, bool]:
     return *merlin_json.from_document(document), True
 
 
-def sidecar(folder: Path) -> Stored | None:
+def sidecar(folder: Location) -> Stored | None:
     """The schema that `folder` itself holds. A parent's may describe other data."""
     for name in SIDECARS.values():
         if (folder / name).is_file():
@@ -99,7 +101,7 @@ def is_schema(path: Path) -> bool:
 def read_schema(given: PathLike) -> Schema:
     from merlin_arrow.io import described
 
-    path = Path(given).expanduser().absolute()
+    path = Locator().locate(given)
     if path.is_dir():
         if stored := sidecar(path):
             return described.refined(stored, path)
@@ -116,7 +118,7 @@ def read_schema(given: PathLike) -> Schema:
 
 
 def write_schema(schema: Schema, given: PathLike, format: str | None) -> Path:
-    path = Path(given).expanduser()
+    path = local_path(given, "Write the schema to a local disk, then copy it.")
     if format is not None and format not in SIDECARS:
         raise ValueError(f"format must be one of {list(SIDECARS)}, not {format!r}")
     if path.is_dir() or str(given).endswith("/"):

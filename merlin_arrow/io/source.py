@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
-from itertools import accumulate
-from pathlib import Path
+from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from merlin_arrow.io.files import Found
+from merlin_arrow.io.remote_path import Location
 from merlin_arrow.schema import Schema
 
 _SAMPLED_GROUPS = 8
@@ -31,8 +31,13 @@ def row_groups(file: Any, sizes: Sequence[int]) -> list[RowGroup]:
     return [RowGroup(file, number, first, rows) for number, (first, rows) in spans if rows]
 
 
+def by_file(groups: Sequence[RowGroup]) -> list[list[RowGroup]]:
+    """The runs of `groups` that are in one file."""
+    return [list(run) for _, run in groupby(groups, lambda group: group.file)]
+
+
 class Source(ABC):
-    found: Found
+    found: Found[Location]
     groups: Sequence[RowGroup]
     """Those that have rows."""
     fields: dict[str, pa.Field]
@@ -53,7 +58,7 @@ class Source(ABC):
         """
 
     @abstractmethod
-    def headers(self) -> Iterator[tuple[Path, pa.Schema]]:
+    def headers(self) -> Iterator[tuple[Location, pa.Schema]]:
         """Each file's Arrow schema, with metadata. Files that are alike share one object."""
 
     def sampled_groups(self) -> Sequence[RowGroup]:

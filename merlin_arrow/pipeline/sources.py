@@ -22,7 +22,9 @@ from merlin_arrow.table.layout import Layout
 _ROWS_TO_FIND_A_SIZE = 1024
 
 
-def read_parquet(paths: Paths, columns: Names | None = None, *, schema: Any = None) -> Dataset:
+def read_parquet(
+    paths: Paths, columns: Names | None = None, *, schema: Any = None, filesystem: Any = None
+) -> Dataset:
     """A data set over a parquet file, a glob, a folder (hive partitions included) or a list.
 
     Reads the footers alone. Files are matched by column name, and `SchemaError` names any of
@@ -32,7 +34,7 @@ def read_parquet(paths: Paths, columns: Names | None = None, *, schema: Any = No
     dtypes and shapes, against which every row is checked as it is read. `schema` (a schema or
     the path of one) overrides it for the columns that it names, and `False` ignores it.
     """
-    return _dataset(ParquetSource(paths, columns), schema, columns is None)
+    return _dataset(ParquetSource(paths, columns, filesystem), schema, columns is None)
 
 
 def read_ipc(paths: Paths, columns: Names | None = None, *, schema: Any = None) -> Dataset:
