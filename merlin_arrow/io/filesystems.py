@@ -30,8 +30,11 @@ class ArrowRequests:
 
     def open(self, address: str) -> Opened:
         file = self.filesystem.open_input_file(address)
-        version = _version(file.metadata()) or self.filesystem.get_file_info(address).mtime_ns
-        return Opened((file.size(), version), lambda start, stop: file.read_at(stop - start, start))
+        etag = _version(file.metadata())  # only object stores give one
+        stamp = file.size(), etag or self.filesystem.get_file_info(address).mtime_ns
+        return Opened(
+            stamp, lambda start, stop: file.read_at(stop - start, start), may_be_kept=bool(etag)
+        )
 
 
 class FsspecRequests:
@@ -62,6 +65,7 @@ class FsspecRequests:
         return Opened(
             (info["size"], _version(info)),
             lambda start, stop: self.filesystem.cat_file(address, start=start, end=stop),
+            may_be_kept=True,
         )
 
     def _info(self, address: str) -> Any:

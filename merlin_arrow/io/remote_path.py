@@ -69,13 +69,15 @@ class RemotePath:
         return self._is_folder() is not None
 
     def _is_folder(self) -> bool | None:
-        """None if nothing is here. Costs no request if a listing has shown the answer."""
+        """None if nothing is here. Costs no request if the answer has been seen."""
         listings, names = self.storage.listings, self.names
         if names and (siblings := listings.get(names[:-1])) is not None:
             return siblings.get(names[-1])
         if len(names) > 1 and names[:-2] in listings and not self.parent.is_dir():
             return None
-        return self.storage.ask(names, lambda requests, address: requests.is_folder(address))
+        if names not in (kinds := self.storage.kinds):
+            kinds[names] = self.storage.ask(names, lambda requests, at: requests.is_folder(at))
+        return kinds[names]
 
     def entries(self) -> dict[str, bool]:
         """Whether each name in this folder is a folder."""
@@ -94,7 +96,7 @@ class RemotePath:
         return _matching(matches, last, only_folders=False)
 
     def open(self) -> Opened:
-        return self.storage.ask(self.names, lambda requests, address: requests.open(address))
+        return self.storage.open(self.names)
 
     def read(self, opened: Opened, ranges: Sequence[Range]) -> list[bytes]:
         """Several ranges at once, each retried on its own."""
@@ -106,7 +108,7 @@ class RemotePath:
 
     def read_unchanged(self, stamp: Stamp, ranges: Sequence[Range]) -> list[bytes]:
         """`ranges` of the file, if it is still the one that had `stamp`."""
-        opened = self.open()
+        opened = self.storage.reopen(self.names)
         check_stamp(opened.stamp, stamp)
         try:
             return self.read(opened, ranges)

@@ -43,6 +43,8 @@ class Opened(NamedTuple):
     stamp: Stamp
     read: Callable[[int, int], bytes]
     """The bytes from a start to a stop. Safe on several threads at once."""
+    may_be_kept: bool
+    """Whether it holds no descriptor or connection."""
 
 
 class Naming(NamedTuple):
@@ -80,8 +82,11 @@ class Storage:
         self.naming = naming
         self.listings: dict[Names, dict[str, bool]] = {}
         """The folders listed so far: whether each name in one is a folder."""
+        self.kinds: dict[Names, bool | None] = {}
+        """The paths asked about so far: whether each is a folder, or None if it is absent."""
         self._original = requests
         self._by_process = {os.getpid(): requests}
+        self._kept: dict[tuple[int, Names], Opened] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Storage, (self._original, self.naming)
@@ -91,6 +96,17 @@ class Storage:
         if (process := os.getpid()) not in self._by_process:
             self._by_process.setdefault(process, copy.deepcopy(self._original))
         return self._by_process[process]
+
+    def open(self, names: Names) -> Opened:
+        """The file as it is now."""
+        opened = self.ask(names, lambda requests, address: requests.open(address))
+        if opened.may_be_kept:
+            self._kept[os.getpid(), names] = opened
+        return opened
+
+    def reopen(self, names: Names) -> Opened:
+        """`open`, without a request where possible. The stamp may then be out of date."""
+        return self._kept.get((os.getpid(), names)) or self.open(names)
 
     def ask(self, names: Names, request: Callable[[Requests, str], R]) -> R:
         """The answer to `request` about a path, or `DataError` once it cannot be had."""
