@@ -426,3 +426,16 @@ def test_a_loader_is_not_written_as_rows(tmp_path):
         ma.write_parquet(ma.dataset({"id": [1]}).batch(1).loader(), tmp_path / "a")
     frames = [pd.DataFrame({"id": [1]}), ma.table({"id": [2]})]
     assert ids(ma.read_parquet(ma.write_parquet(frames, tmp_path / "a"))) == [1, 2]
+
+
+def test_verbs_over_remote_files(tmp_path):
+    import fsspec
+
+    memory, local = fsspec.filesystem("memory"), write_ids(tmp_path, [30, 20], row_group_size=25)
+    memory.put(str(local), str(local), recursive=True)
+
+    def rows(**options):
+        dataset = ma.read_parquet(str(local), filter=pc.field("id") > 3, **options)
+        return ids(dataset.shuffle(window=8).limit(13).repeat(3).shard(1, 2).batch(4).loader())
+
+    assert rows(filesystem=memory) == rows() != []

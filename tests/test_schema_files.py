@@ -1,6 +1,7 @@
 import json
 import os
 import pickle
+import shutil
 from pathlib import Path
 
 import jsonschema
@@ -275,6 +276,9 @@ def test_where_a_schema_is_written(tmp_path):
     with pytest.raises(FileExistsError, match="no schema"):
         schema.write(data)
     assert pq.read_table(data).to_pylist() == [{"a": 1}]
+    graph = shutil.copy(NVTABULAR / "clicks" / "workflow_head" / "graph.json", tmp_path)
+    with pytest.raises(FileExistsError, match="no schema"):
+        schema.write(graph)
     with pytest.raises(ValueError, match="format must be"):
         schema.write(tmp_path, "yaml")
     with pytest.raises(FileNotFoundError):

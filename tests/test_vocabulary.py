@@ -247,3 +247,11 @@ def test_ids_shifted_into_a_single_table_raise(tmp_path):
     write(path.with_name("meta.x.parquet"), {"kind": ["oov", "unique"], "offset": [2, 3]})
     with pytest.raises(ma.DataError, match="single_table"):
         ma.Vocabulary.read(path)
+
+
+def test_vocabularies_inside_a_data_folder_are_not_its_rows(tmp_path):
+    folder = ma.write_parquet({"a": [5]}, tmp_path / "data")
+    path = ma.Vocabulary([1], name="a").write(folder / "categories")
+    ma.write_parquet({"a": [6]}, folder, overwrite=True)
+    assert ma.read_parquet(folder).collect().to_pylist() == [{"a": 6}]
+    assert ma.read_parquet(path.parent).collect().to_pylist() == [{"a": 1}]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from merlin_arrow.io import schemas
 from merlin_arrow.io.described import format_of
-from merlin_arrow.io.files import is_skipped
+from merlin_arrow.io.files import is_skipped, is_vocabulary
 
 # As we, NVTabular, Spark, Dask, pyarrow, DuckDB and polars name them.
 _PART = re.compile(
@@ -53,7 +53,7 @@ def earlier_data(folder: Path, overwrite: bool) -> set[Path]:
         return set()
     if not folder.is_dir():
         raise _refusal("A file is where the folder should be. Move it away", folder)
-    earlier = _parts(folder, is_own=True)
+    earlier = _parts(folder, folder, is_own=True)
     earlier |= {entry for entry in folder.iterdir() if _SUMMARIES.fullmatch(entry.name)}
     sidecars = (folder / name for name in schemas.SIDECARS.values())
     earlier |= {
@@ -75,7 +75,7 @@ def _part_names(entries: list[Path]) -> set[str]:
     return {match.string for match in matches} - strays
 
 
-def _parts(folder: Path, is_own: bool) -> set[Path]:
+def _parts(folder: Path, root: Path, is_own: bool) -> set[Path]:
     parts, entries = set(), list(folder.iterdir())
     names = _part_names(entries) if is_own else set()
     for entry in entries:
@@ -86,8 +86,8 @@ def _parts(folder: Path, is_own: bool) -> set[Path]:
         if is_skipped(entry.name, entry.is_dir()):
             continue
         if entry.is_dir():
-            parts |= _parts(entry, is_own and "=" in entry.name and not entry.is_symlink())
-        elif _is_data(entry):
+            parts |= _parts(entry, root, is_own and "=" in entry.name and not entry.is_symlink())
+        elif _is_data(entry) and not is_vocabulary(entry, root):
             if entry.name not in names:
                 raise _refusal(
                     "This file is no part of the data set, but would be read with it. "

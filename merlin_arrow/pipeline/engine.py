@@ -76,6 +76,8 @@ class Run:
             load_kernels()
         self._plan, self._visits, self._epoch, self._finish = plan, iter(visits), epoch, finish
         self._reader = plan.input.reading(plan.read, plan.shuffle and plan.shuffle.window)
+        row_bytes = sum(bundle.row_bytes for bundle in self._reader.bundles)
+        self._least_rows_ahead = self._reader.bytes_ahead / max(row_bytes, 4)
         self._step = _block_rows(plan)
         self._workers = Workers(plan.thread_count)
         self._blocks: deque[_Block] = deque()
@@ -117,7 +119,8 @@ class Run:
             raise Stopped
         plan, blocks = self._plan, self._blocks
         wanted = plan.prefetch * (plan.batch_size or 1)
-        while not blocks or (wanted and self._rows_beyond_this_window() < wanted):
+        ahead = wanted and max(wanted, self._least_rows_ahead)
+        while not blocks or (ahead and self._rows_beyond_this_window() < ahead):
             if (visit := next(self._visits, None)) is None:
                 break
             self._start(visit)

@@ -28,9 +28,15 @@ _ROWS_TO_FIND_A_SIZE = 1024
 
 
 def read_parquet(
-    paths: Paths, columns: Names | None = None, filter: Any = None, schema: Any = None
+    paths: Paths,
+    columns: Names | None = None,
+    filter: Any = None,
+    schema: Any = None,
+    filesystem: Any = None,
 ) -> Dataset:
     """A data set over a parquet file, a glob, a folder (hive partitions included) or a list.
+
+    They are local paths, URLs, or paths on a pyarrow or fsspec `filesystem`.
 
     Reads the footers alone. Files are matched by column name, and `SchemaError` names any of
     `columns` that they disagree on. An unreadable file raises `DataError`.
@@ -40,7 +46,7 @@ def read_parquet(
     the path of one) overrides it for the columns that it names, and `False` ignores it. `filter`
     is applied as by `Dataset.filter`.
     """
-    return _opened(partial(ParquetSource, paths), columns, filter, schema)
+    return _opened(partial(ParquetSource, paths, filesystem=filesystem), columns, filter, schema)
 
 
 def read_ipc(

@@ -34,6 +34,8 @@ class Reading(NamedTuple):
     jobs: Callable[[int, Sequence[Piece]], Iterator[Job]]
     """For a bundle and some pieces: the jobs whose chunks, in order, are their rows."""
     close: Callable[[], None] = lambda: None
+    bytes_ahead: int = 0
+    """How much to start beyond the current window at least, unless prefetching is off."""
 
 
 class _Whole(NamedTuple):

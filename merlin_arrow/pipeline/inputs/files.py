@@ -10,6 +10,9 @@ from merlin_arrow.pipeline.inputs.base import Input, Reading
 from merlin_arrow.schema import Schema
 from merlin_arrow.schema.markup import counted
 
+# Small windows would each wait for their own requests.
+_REMOTE_BYTES_AHEAD = 64 << 20
+
 
 class FileInput(Input):
     def __init__(self, source: Source) -> None:
@@ -17,25 +20,25 @@ class FileInput(Input):
         self.sizes = [group.rows for group in source.groups]
 
     def reading(self, schema: Schema, window: int | None) -> Reading:
-        reader: Reader | IpcReader
         if isinstance(self.source, IpcSource):
-            reader = IpcReader(self.source, schema)
-        else:
-            assert isinstance(self.source, ParquetSource)
-            reader = Reader(self.source, schema, window)
+            mapped = IpcReader(self.source, schema)
+            return Reading(mapped.bundles, mapped.jobs)
+        assert isinstance(self.source, ParquetSource)
+        reader = Reader(self.source, schema, window)
         reached: dict[tuple[int, int], int] = {}
 
         def jobs(bundle: int, pieces: Sequence[Piece]) -> Iterator[Job]:
             # A row group is read forwards only, so to repeat one that was left in the middle,
             # the reader must start afresh.
             if any(piece.start < reached.get((bundle, piece.group), 0) for piece in pieces):
-                reader.close()
+                reader.rewind()
                 reached.clear()
             for group, _, stop in pieces:
                 reached[bundle, group] = stop % self.sizes[group]
             return reader.jobs(bundle, pieces)
 
-        return Reading(reader.bundles, jobs, reader.close)
+        ahead = _REMOTE_BYTES_AHEAD * self.source.is_remote
+        return Reading(reader.bundles, jobs, reader.close, ahead)
 
     def describe(self) -> list[str]:
         kind = "Arrow IPC" if self.source.is_mapped else "parquet"
