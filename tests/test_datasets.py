@@ -439,3 +439,61 @@ def test_verbs_over_remote_files(tmp_path):
         return ids(dataset.shuffle(window=8).limit(13).repeat(3).shard(1, 2).batch(4).loader())
 
     assert rows(filesystem=memory) == rows() != []
+
+
+@pytest.mark.parametrize("kind", ["table", "generator"])
+def test_a_cache_keeps_a_random_sample(kind, tmp_path):
+    shuffled = source(kind, tmp_path).shuffle(1)
+    for sample in (shuffled.limit(5), VERBS["function"][0](shuffled, None).limit(5)):
+        for cached in (sample.cache(), sample.cache(tmp_path / "cache")):
+            assert sorted(ids(cached.tables(1))) == sorted(ids(sample)) != list(range(5))
+
+
+def test_a_cached_random_map_has_numbers_of_its_own():
+    def draw(name):
+        return lambda table, rng: table.with_columns({name: rng.random(len(table))})
+
+    cached = [ma.dataset({"id": [0]}).shuffle(seed).map(draw("a")).cache() for seed in (1, 2)]
+    [first], [second] = (x.map(draw("b")).collect().to_pylist() for x in cached)
+    assert len({first["a"], first["b"], second["a"], second["b"]}) == 4
+
+
+@pytest.mark.parametrize(
+    "function",
+    ["Scale()", "Scale().__call__", "lambda t: scaled(t, Scale.by)", "lambda t: scaled(t, by())"],
+)
+def test_a_cache_file_notices_edits_to_the_callers_code(function, tmp_path):
+    code = f"""
+import functools
+class Scale:
+    by = FACTOR
+    def __call__(self, table):
+        return scaled(table, self.by)
+@functools.cache
+def by():
+    return FACTOR
+def scaled(table, by):
+    return dict(id=table["id"].values * by)
+function = {function}
+"""
+    stamps = []
+    for factor in (2, 2, 30):
+        exec(code.replace("FACTOR", str(factor)), script := {"__name__": "script"})
+        assert ids(ma.dataset({"id": [1]}).map(script["function"]).cache(tmp_path / "a")) == [
+            factor
+        ]
+        stamps.append((tmp_path / "a").stat().st_mtime_ns)
+    assert stamps[0] == stamps[1] != stamps[2]
+
+
+def test_corners_of_filters_and_repeats():
+    signed = ma.dataset({"k": -np.arange(9), "id": np.arange(9)})
+    assert ids(signed.filter((pc.field(0) > -3) & (pc.field("id") >= 0))) == [0, 1, 2]
+    late = ma.dataset(generate).filter(lambda t: t["id"].values > 37)
+    assert ids(late.map(lambda t: {"id": t["id"].values - t["id"].values.min()})) == [0, 1]
+    sixes = signed.limit(3).repeat(4).batch(6).map(lambda t: {"id": t["id"].values.reshape(6)})
+    assert ids(sixes) == [0, 1, 2] * 4
+    with pytest.raises(ValueError, match=r"before \.shard"):
+        signed.shard(0, 2).repeat(2)
+    endless = signed.batch(9).repeat().loader()
+    assert (len(list(islice(endless, 3))), endless.epoch) == (3, 3)

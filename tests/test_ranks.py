@@ -248,3 +248,20 @@ def test_the_arguments_of_a_partial_are_part_of_the_pipeline():
     again.load_state_dict(saved(two))
     with pytest.raises(ma.StateError):
         three.load_state_dict(saved(two))
+
+
+@pytest.mark.parametrize(("world", "size"), [(8, 4), (2, 1), (2, 3), (3, 50)])
+def test_ranks_take_turns_over_a_generator(world, size):
+    dataset = ma.dataset(lambda: ({"id": [i]} for i in range(120)))
+    shards = [dataset.shard(rank, world, even=False).batch(size) for rank in range(world)]
+    whole = steps(dataset.batch(size))
+    assert list(map(steps, shards)) == [whole[rank::world] for rank in range(world)]
+    assert [ids([shard.collect()]) for shard in shards] == list(map(ids, shards))
+
+
+def test_a_late_worker_joins_the_iteration_that_has_begun():
+    loader = ma.dataset({"id": range(24)}).shuffle().batch(3).loader()
+    first = ids(loader.behind_wrapper(0, 2, "token"))
+    loader.set_epoch(5)
+    assert sorted(first + ids(loader.behind_wrapper(1, 2, "token"))) == list(range(24))
+    assert loader.epoch == 5

@@ -169,7 +169,9 @@ def test_the_order_is_that_of_local_files(tmp_path, remote):
     remote.push()
     far, near = remote.open(), ma.read_parquet(tmp_path)
     assert rows(far) == pq.read_table(tmp_path).to_pydict()
-    assert far._plan.source.row_bytes == near._plan.source.row_bytes  # sets the default window
+    assert (
+        far._plan.input.source.row_bytes == near._plan.input.source.row_bytes
+    )  # sets the default window
     for window in (None, 70, 450):
         assert rows(far.shuffle(3, window)) == rows(near.shuffle(3, window))
 

@@ -48,9 +48,8 @@ class Block(NamedTuple):
 
 
 def run_steps(plan: Plan, steps: Sequence[Step], table: Table, epoch: int, position: int) -> Table:
-    seed = plan.shuffle.seed if plan.shuffle else 0
-    for number, step in enumerate(steps):
-        table = step(table, (seed, epoch, position, number, steps is plan.batch_steps))
+    for number, step in enumerate(steps, plan.earlier_steps):
+        table = step(table, (plan.seed, epoch, position, number, steps is plan.batch_steps))
     return table
 
 

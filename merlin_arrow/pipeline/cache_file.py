@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import errno
-import pickle
 import secrets
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from io import BytesIO
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
-from typing import Any
 
 import pyarrow as pa
 
@@ -20,6 +16,7 @@ from merlin_arrow.errors import DataError
 from merlin_arrow.io import IpcSource, atomic
 from merlin_arrow.io.writer import IPC, regrouped
 from merlin_arrow.pipeline import passes
+from merlin_arrow.pipeline.code_version import version_of
 from merlin_arrow.pipeline.inputs.base import digest
 from merlin_arrow.pipeline.inputs.files import FileInput
 from merlin_arrow.pipeline.plan import Plan
@@ -119,54 +116,7 @@ def _write(plan: Plan, path: Path, version: bytes) -> None:
         IPC.encode(path, first.schema.with_metadata({_KEY: version}), regrouped(all_tables(), None))
 
 
-class _Describer(pickle.Pickler):
-    """Pickles a function of the caller's as its code and all that the code refers to."""
-
-    def persistent_id(self, given: Any) -> Any:
-        # The order of a set differs between processes.
-        return repr(sorted(map(repr, given))) if isinstance(given, set | frozenset) else None
-
-    def reducer_override(self, given: Any) -> Any:
-        if isinstance(given, ModuleType):
-            return str, (given.__name__,)
-        if isinstance(given, CodeType):
-            return list, ([given.co_code, given.co_consts, given.co_names],)
-        if not isinstance(given, FunctionType) or "site-packages" in given.__code__.co_filename:
-            return NotImplemented
-        if given.__module__ and given.__module__.startswith("merlin_arrow."):
-            return NotImplemented
-        cells = [cell.cell_contents for cell in given.__closure__ or ()]
-        used = {
-            name: given.__globals__[name]
-            for name in _names(given.__code__)
-            if name in given.__globals__
-        }
-        return (
-            dict,
-            (),
-            None,
-            None,
-            iter(
-                {
-                    "all": (given.__code__, given.__defaults__, given.__kwdefaults__, cells, used)
-                }.items()
-            ),
-        )
-
-
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        yield from _names(constant) if isinstance(constant, CodeType) else ()
-
-
 def _version(plan: Plan) -> str:
     """One that no file has, if the rows may have changed in a way that cannot be seen."""
-    sink = BytesIO()
-    try:
-        _Describer(sink).dump(plan.functions)
-    except (pickle.PicklingError, TypeError, AttributeError, ValueError):
-        return secrets.token_hex()
-    if plan.is_stream:
-        return secrets.token_hex()
-    return digest(plan.fingerprint(is_strict=True), sink.getvalue())
+    code = None if plan.is_stream else version_of(plan.functions)
+    return digest(plan.fingerprint(is_strict=True), code or secrets.token_hex())

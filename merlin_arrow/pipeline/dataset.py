@@ -152,6 +152,7 @@ class Dataset:
             return self._then(steps.Filter(condition), self.schema)
         is_limited = any(isinstance(change, Limit) for change in plan.passes)
         if is_limited or plan.is_random or plan.batch_steps or not plan.is_counted:
+            self._refuse_after_batch("a filter on limited, random or uncounted rows")
             return self.filter(partial(steps.kept_by, condition))
         return self._with(input=derived.filtered(plan, condition), head=None)
 
@@ -171,7 +172,7 @@ class Dataset:
             )
         if len(lengths := {plan.positions for plan in plans}) > 1:
             raise SchemaError(f"Zipped data sets must have one length, not {sorted(lengths)}")
-        return Dataset(Plan.of(derived.ZippedInput(plans)))
+        return Dataset(self._plan.followed_by(Plan.of(derived.ZippedInput(plans))))
 
     def limit(self, rows: int) -> Dataset:
         """The first `rows` rows."""
@@ -197,6 +198,8 @@ class Dataset:
         """`count` passes as one epoch, each shuffled anew; or with None, epochs without end."""
         if count is None:
             return self._with(is_endless=True)
+        if self._plan.shard:
+            raise ValueError("Ranks are dealt all the passes. Call .repeat(count) before .shard().")
         plan = self._restarted() if self._plan.most_results is not None else self._plan
         return Dataset(replace(plan, passes=(*plan.passes, Repeat(whole_number("count", count)))))
 
@@ -209,31 +212,21 @@ class Dataset:
         plan = self._plan
         if plan.batch_steps:
             raise ValueError("Call .cache() before a map that follows .batch().")
-        limits = tuple(x for x in plan.passes if isinstance(x, Limit)) if plan.is_stream else ()
-        if limits and limits != plan.passes:
-            raise ValueError("Call .cache() before repeating a generator that has a limit.")
-        rows = replace(derived.in_order(plan), passes=limits)
-        if plan.passes and not limits and not rows.is_counted:
-            rows = replace(rows, passes=plan.passes, shuffle=plan.shuffle)
+        # A limit picks rows by their order, so that order is cached too. Later repeats are not.
+        limits = [i + 1 for i, change in enumerate(plan.passes) if isinstance(change, Limit)]
+        fixed = len(plan.passes) if plan.most_results is not None else max(limits, default=0)
+        rows = derived.in_order(plan)
+        if fixed or plan.most_results is not None:
+            rows = replace(rows, passes=plan.passes[:fixed], shuffle=plan.shuffle)
         if path is not None:
             held = cache_file.cached(rows, Path(path).expanduser().absolute())
-        elif rows.is_counted:
+        elif rows.is_counted and not fixed:
             held = Plan.of(derived.CachedInput(rows))
         else:
             held = Plan.of(MemoryInput.of(joined(list(passes.blocks(rows)))))
-        kept = {
-            key: getattr(plan, key)
-            for key in (
-                "shuffle",
-                "is_endless",
-                "shard",
-                "batch_size",
-                "drop_last",
-                "prefetch",
-                "threads",
-            )
-        }
-        return Dataset(replace(held, passes=() if rows.passes else plan.passes, **kept))
+        dealt = ("shuffle", "shard", "batch_size", "drop_last")
+        kept = {key: getattr(plan, key) for key in dealt}
+        return Dataset(replace(plan.followed_by(held), passes=plan.passes[fixed:], **kept))
 
     def shuffle(self, seed: int = 0, window: int | None = None) -> Dataset:
         """Permute the row groups, then mix all rows within each `window` of rows.
@@ -251,13 +244,13 @@ class Dataset:
             shuffle = Shuffle(seed, plan.default_window(), DEFAULT_MIXED_GROUPS)
         else:
             shuffle = Shuffle(seed, whole_number("window", window))
-        return Dataset(replace(plan, shuffle=shuffle))
+        return Dataset(replace(plan, shuffle=shuffle, seed=seed))
 
     def _restarted(self) -> Plan:
         """A plan that reads what this one delivers."""
         plan = replace(self._plan, is_endless=False)
         stream = StreamInput(partial(passes.blocks, plan), plan.schema, plan.describe())
-        return replace(Plan.of(stream), is_endless=self._plan.is_endless)
+        return self._plan.followed_by(Plan.of(stream))
 
     def shard(
         self, rank: int | None = None, world_size: int | None = None, even: bool = True

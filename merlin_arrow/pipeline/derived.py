@@ -59,6 +59,7 @@ def filtered(plan: Plan, expression: Any) -> FilteredInput:
         for c in plan.schema
         if c.root in words or not (c.root.isidentifier() and c.root.isascii())
     ]
+    used = list(plan.schema) if "FieldPath" in words else used  # fields by position
     plan = replace(plan, schema=plan.schema.having(used or [plan.schema.first]))
     evaluated(empty_table(plan.schema), expression)
     groups: Sequence[int] = range(len(plan.sizes))

@@ -28,6 +28,7 @@ T = TypeVar("T")
 # Within a window, later stages go first: they free memory, and their input is still in cache.
 _BLOCK, _JOIN, _PREPARE, _DECODE = range(4)
 _BLOCK_BYTES = 4 << 20
+_MOST_WINDOWS_AHEAD = 4
 _LEAST_BLOCK_BYTES_PER_COLUMN = 256 << 10
 # Below these sizes, the memory that trimming the pool or decoding in turn would save is slight.
 _TRIMMING_WINDOW_BYTES = 16 << 20
@@ -76,8 +77,7 @@ class Run:
             load_kernels()
         self._plan, self._visits, self._epoch, self._finish = plan, iter(visits), epoch, finish
         self._reader = plan.input.reading(plan.read, plan.shuffle and plan.shuffle.window)
-        row_bytes = sum(bundle.row_bytes for bundle in self._reader.bundles)
-        self._least_rows_ahead = self._reader.bytes_ahead / max(row_bytes, 4)
+        self._ahead = 0.0  # the rows that the input wants started beyond the current window
         self._step = _block_rows(plan)
         self._workers = Workers(plan.thread_count)
         self._blocks: deque[_Block] = deque()
@@ -119,8 +119,7 @@ class Run:
             raise Stopped
         plan, blocks = self._plan, self._blocks
         wanted = plan.prefetch * (plan.batch_size or 1)
-        ahead = wanted and max(wanted, self._least_rows_ahead)
-        while not blocks or (ahead and self._rows_beyond_this_window() < ahead):
+        while not blocks or (wanted and self._rows_beyond_this_window() < max(wanted, self._ahead)):
             if (visit := next(self._visits, None)) is None:
                 break
             self._start(visit)
@@ -153,6 +152,9 @@ class Run:
                 work = partial(assembly.join, list(names), results)
                 joins.append(submit(work, (window.start, _JOIN), [*decodes, *before]))
         self._last_joins = joins
+        # The pieces of a row group come one after another, however early they are asked for.
+        most = 0 if self._cursor_tasks else _MOST_WINDOWS_AHEAD
+        self._ahead = window.rows * min(self._reader.bytes_ahead / max(size, 1), most)
         if size > _TRIMMING_WINDOW_BYTES and not self._plan.input.is_borrowed:
             # Now, when the most is in use: at other times the free pages are about to be reused.
             submit(release_unused, (window.start, _BLOCK), joins)

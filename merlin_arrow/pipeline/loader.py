@@ -325,6 +325,7 @@ class Loader:
                     return
                 lane = (lane - self._steps(position)) % lanes if lanes > 1 else 0
                 position = Position(epoch + 1)
+                self._progress.reach(position.epoch)
 
         iteration = Iteration(epochs(lane), count)
         self._live.add(iteration)

@@ -17,11 +17,12 @@ from merlin_arrow.pipeline.batching import Batches, joined, whole_batches
 from merlin_arrow.pipeline.engine import Run
 from merlin_arrow.pipeline.inputs.synthetic import empty_table
 from merlin_arrow.pipeline.order import Window
-from merlin_arrow.pipeline.plan import Plan, Stretch
+from merlin_arrow.pipeline.plan import Limit, Plan, Stretch
 from merlin_arrow.pipeline.shares import Cut, Phase, Ranges
 from merlin_arrow.table import Table
 
 _SAMPLE_ROWS = 16
+_ROWS_IN_A_TURN = 32
 
 
 def whole_cut(plan: Plan) -> Cut:
@@ -37,16 +38,25 @@ def start(plan: Plan, epoch: int, ranges: Ranges, finish: Finish | None = None) 
 def _visits(plan: Plan, epoch: int, ranges: Ranges) -> Iterator[Visit]:
     wanted, done = deque(ranges), 0
     for stretch in plan.stretches(epoch) if wanted or plan.is_stream else ():
-        if plan.is_stream:  # of unknown length, so each window is dealt by itself
-            spans = shares.cut(stretch.rows, [Phase(plan.deal, 0)], plan.rank).ranges
-        else:
-            spans = _spans(wanted, stretch)
+        spans = _turns(plan, stretch) if plan.is_stream else _spans(wanted, stretch)
         if spans:
             visit = Visit(stretch.window, spans, stretch.start, done)
             yield visit if plan.shuffle or plan.is_random else _trimmed(visit)
             done += shares.length(spans)
         if not wanted and not plan.is_stream:
             return
+
+
+def _turns(plan: Plan, stretch: Stretch) -> Ranges:
+    """With no end to divide by, ranks take turns, a batch at a time."""
+    world, size = plan.deal.world_size, plan.batch_size or _ROWS_IN_A_TURN
+    if world == 1:
+        return [(0, stretch.rows)] if stretch.rows else []
+    first = (plan.rank * size - stretch.start) % (world * size) - world * size
+    turns = (
+        (max(x, 0), min(x + size, stretch.rows)) for x in range(first, stretch.rows, world * size)
+    )
+    return [(low, high) for low, high in turns if low < high]
 
 
 def _spans(wanted: deque[tuple[int, int]], stretch: Stretch) -> Ranges:
@@ -126,7 +136,8 @@ def blocks(
 ) -> Generator[Table, None, None]:
     """The rows of an epoch in tables of whatever size is quickest. There is at least one."""
     cut, is_empty = whole_cut(plan), True
-    needs_batches = plan.batch_steps or (plan.drop_last and not plan.is_counted)
+    is_by_batch = plan.drop_last or (plan.is_stream and plan.shard)
+    needs_batches = plan.batch_steps or (plan.batch_size and is_by_batch and not plan.is_counted)
     plan = plan if needs_batches else replace(plan, batch_size=None, drop_last=False)
     with closing(start(plan, epoch, cut.ranges if ranges is None else ranges)) as run:
         tables = (
@@ -149,8 +160,8 @@ def rows_between(plan: Plan, low: int, high: int) -> Table:
 def sample(plan: Plan) -> Table:
     """The first batch, or else a few first rows, on which a function shows what it returns."""
     rows = plan.batch_size or _SAMPLE_ROWS
-    first = replace(plan, shuffle=None, passes=(), shard=None, drop_last=False, prefetch=0)
-    first = replace(first, head=min(rows, first.positions)) if first.is_counted else first
+    first = replace(plan, shuffle=None, shard=None, drop_last=False, prefetch=0)
+    first = replace(first, passes=(*first.passes, Limit(rows))) if first.is_counted else first
     parts: list[Table] = []
     with closing(blocks(first)) as tables:
         for table in tables:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
@@ -65,6 +65,9 @@ class Plan:
     batch_size: int | None = None
     drop_last: bool = False
     batch_steps: tuple[Step, ...] = ()
+    seed: int = 0
+    earlier_steps: int = 0
+    """Those that made the input, which must not share their random numbers with later ones."""
     prefetch: int = 1
     threads: int | None = None
 
@@ -74,6 +77,17 @@ class Plan:
     ) -> Plan:
         schema = given.schema if schema is None else schema
         return cls(given, schema, schema, exact)
+
+    def followed_by(self, plan: Plan) -> Plan:
+        """`plan`, which reads the results of this one, with this one's settings."""
+        return replace(
+            plan,
+            is_endless=self.is_endless,
+            seed=self.seed,
+            earlier_steps=self.earlier_steps + len(self.steps),
+            prefetch=self.prefetch,
+            threads=self.threads,
+        )
 
     @cached_property
     def read(self) -> Schema:
@@ -208,7 +222,7 @@ class Plan:
         """Of all that decides which rows an epoch has, in what order and form."""
         passes = [(type(change).__name__, *change) for change in self.passes]
         steps = list(map(str, (*self.steps, *self.batch_steps)))
-        shuffle = self.shuffle and tuple(self.shuffle)
+        shuffle = tuple(self.shuffle) if self.shuffle else self.seed
         data = self.input.identity(is_strict)
         return digest(data, self.head, shuffle, passes, steps, self.most_results, form(self.schema))
 

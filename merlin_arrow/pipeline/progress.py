@@ -127,8 +127,8 @@ class Progress:
             return
         with self._shared.get_lock():
             record = json.loads(self._shared.value)
-            for key in ("next", "current"):
-                record[key] = record[key] and Position.of(record[key])
+            for key in ("next", "current", "running"):
+                record[key] = record.get(key) and Position.of(record[key])
             yield record
             self._shared.value = json.dumps(record).encode()
 
@@ -138,12 +138,23 @@ class Progress:
             if token is None or token != record.get("token") or lane in record["lanes"]:
                 following = Position(record["next"].epoch + 1)
                 record.update(
-                    current=record["next"], next=following, token=token, lanes=[], is_done=False
+                    current=record["next"],
+                    running=record["next"],
+                    next=following,
+                    token=token,
+                    lanes=[],
+                    is_done=False,
                 )
             record["lanes"].append(lane)
-            position: Position = record["current"]
+            position: Position = record["running"]
             return position
 
     def move_to(self, position: Position) -> None:
         with self.record() as record:
-            record.update(next=position, current=None, token=None)
+            record.update(next=position, current=None)
+
+    def reach(self, epoch: int) -> None:
+        """An endless iteration has got to `epoch`, so the next one comes after it."""
+        with self.record() as record:
+            if record["current"] and record["next"].epoch <= epoch:
+                record["next"] = Position(epoch + 1)

@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from merlin_arrow.backends.memory import aligned_copy
 from merlin_arrow.errors import SchemaError
+from merlin_arrow.pipeline.inputs.synthetic import empty_table
 from merlin_arrow.schema import ColumnSchema, Schema
 from merlin_arrow.table import Column, Table, table
 from merlin_arrow.table.conditions import evaluated, is_expression
@@ -142,7 +143,7 @@ class Filter(Call):
     keeps_rows = False
 
     def __call__(self, given: Table, key: Key) -> Table:
-        return given.filter(self.call(given, key))
+        return given.filter(self.call(given, key)) if len(given) else given
 
 
 @dataclass(frozen=True)
@@ -152,6 +153,8 @@ class Map(Call):
     """The columns whose dtype the caller gave, which are cast to it."""
 
     def __call__(self, given: Table, key: Key) -> Table:
+        if not len(given):  # which an earlier filter can leave, and few functions expect
+            return empty_table(self.schema)
         result = table(self.call(given, key))
         if self.keeps_rows and len(result) != len(given):
             raise SchemaError(

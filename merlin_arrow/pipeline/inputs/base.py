@@ -35,7 +35,7 @@ class Reading(NamedTuple):
     """For a bundle and some pieces: the jobs whose chunks, in order, are their rows."""
     close: Callable[[], None] = lambda: None
     bytes_ahead: int = 0
-    """How much to start beyond the current window at least, unless prefetching is off."""
+    """How much to start beyond the current window, if windows are small and prefetch is on."""
 
 
 class _Whole(NamedTuple):

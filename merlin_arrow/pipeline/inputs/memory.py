@@ -19,6 +19,7 @@ from merlin_arrow.table import Column, Table, table
 
 # Small enough that a default window mixes many, so that a large sorted table shuffles well.
 GROUP_BYTES = 16 << 20
+_SAMPLED_ROWS = 256
 
 
 def read_only(given: Table) -> Table:
@@ -70,7 +71,9 @@ class MemoryInput(ComputedInput):
     def identity(self, is_strict: bool) -> object:
         hashed = hashlib.sha256()
         for group in self._groups:
-            for column in (group if is_strict else group[:64]).columns:
+            for column in (
+                group if is_strict else group[:: -(-len(group) // _SAMPLED_ROWS)]
+            ).columns:
                 for array in column.layout.arrays():
                     hashed.update(np.ascontiguousarray(array).view(np.uint8).data)
                 if column.layout.is_opaque:
