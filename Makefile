@@ -3,8 +3,9 @@ BIN := .venv/bin
 DATA ?= build/data
 BENCH ?=
 
-.PHONY: bench-training bench-remote bench-operators
-.PHONY: demo test test-slow test-merlin lint format support-table bench bench-convert bench-files bench-frameworks bench-memory bench-peers clean
+.PHONY: demo test test-slow test-merlin lint format support-table clean \
+	bench bench-convert bench-files bench-frameworks bench-memory bench-operators bench-peers \
+	bench-remote bench-training
 
 # $(call environment,FOLDER,PIP ARGUMENTS)
 define environment
