@@ -1,84 +1,83 @@
-"""Time a shuffled epoch for us and the alternatives, interleaved in one run."""
+"""Time a shuffled epoch of the three workloads, for us and the alternatives in one run."""
 
 import argparse
-import json
-import subprocess
-import sys
-from collections import deque
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from statistics import geometric_mean, median
+from statistics import geometric_mean
 
 from benchmarks import workloads
-from benchmarks.timing import row
+from benchmarks.contenders import Job
+from benchmarks.race import LOOPS, Servers, files_in, race, serving
+from benchmarks.timing import data_options, header, row
 
 OURS = ["ours", "ours_default", "ours_cached"]
-LOOPS = ["pyarrow_loop", "polars_loop"]
+Times = Mapping[str, float]
+Cells = dict[tuple[str, int], Times]
+Ratios = Mapping[str, Callable[[Times], float]]
 
 
-def time_cell(
-    servers: dict[str, subprocess.Popen[str]], folder: Path, batch: int, repeats: int
-) -> dict[str, float]:
-    """Each contender's median seconds, in rotating order, after an epoch that is not timed."""
-    request = json.dumps([sorted(map(str, folder.glob("*.parquet"))), batch])
-    turns = deque(servers)
-    seconds: dict[str, list[float]] = {name: [] for name in servers}
-    for _ in range(repeats + 1):
-        for name in turns:
-            print(request, file=servers[name].stdin, flush=True)
-            reply = servers[name].stdout.readline()
-            if not reply:
-                raise SystemExit(f"{name} failed")
-            seconds[name].append(float(reply))
-        turns.rotate()
-    return {name: median(times[1:]) for name, times in seconds.items()}
+def measure(
+    servers: Servers, args: argparse.Namespace, batches: Iterable[int], **options: object
+) -> Cells:
+    return {
+        (name, batch): race(servers, Job(files_in(folder), batch, **options), args.repeats)
+        for name, folder in workloads.ensure(args.data, args.scale, args.seed).items()
+        for batch in batches
+    }
 
 
-def compare(framework: str, folders: dict[str, Path], args: argparse.Namespace) -> None:
-    peers = dict(peer.split("=", 1) for peer in args.peer)
-    pythons = dict.fromkeys(OURS + LOOPS, sys.executable) | peers
-    versus = [*(f"best loop / {name}" for name in OURS), *(f"{peer} / ours" for peer in peers)]
-    print(f"\n{framework}: seconds an epoch, median of {args.repeats}\n")
-    row("workload", "batch", *pythons, *versus)
-    row(*["---"] * (2 + len(pythons) + len(versus)))
-    all_ratios = []
-    with ExitStack() as stack:
-        servers = {
-            name: stack.enter_context(
-                subprocess.Popen(
-                    [python, "-m", "benchmarks.contenders", name, framework],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    text=True,
-                )
-            )
-            for name, python in pythons.items()
-        }
-        for workload, folder in folders.items():
-            for batch in args.batches:
-                took = time_cell(servers, folder, batch, args.repeats)
-                best = min(took[name] for name in LOOPS)
-                ratios = [best / took[name] for name in OURS]
-                ratios += [took[peer] / took["ours"] for peer in peers]
-                all_ratios.append(ratios)
-                row(workload, batch, *(f"{x:.2f}" for x in [*took.values(), *ratios]))
-    means = (f"{geometric_mean(column):.2f}" for column in zip(*all_ratios, strict=True))
-    row("geometric mean", *[""] * (1 + len(pythons)), *means)
+def show(cells: Cells, ratios: Ratios) -> None:
+    """Seconds an epoch, then `ratios`."""
+    names = list(next(iter(cells.values())))
+    header("Workload", "Batch", *names, *ratios)
+    for cell, took in cells.items():
+        row(*cell, *(f"{x:.2f}" for x in [*took.values(), *(f(took) for f in ratios.values())]))
+    means = (geometric_mean(map(ratio, cells.values())) for ratio in ratios.values())
+    row("geometric mean", *[""] * (1 + len(names)), *(f"{x:.2f}" for x in means))
+
+
+def ratio(over: Iterable[str], under: str) -> Callable[[Times], float]:
+    return lambda took: min(took[name] for name in over) / took[under]
+
+
+def loops(args: argparse.Namespace) -> None:
+    with serving([*OURS, *LOOPS, "decoding"]) as servers:
+        cells = measure(servers, args, args.batches, framework=args.framework)
+    versus = {f"best loop ÷ {name}": ratio(LOOPS, name) for name in OURS}
+    show(cells, versus | {"ours ÷ decoding": ratio(["ours"], "decoding")})
+    if args.chart:
+        from benchmarks.chart import draw
+
+        draw(cells, args.chart)
+
+
+def frameworks(args: argparse.Namespace) -> None:
+    for others, batches, options in [
+        (["numpy", "tensorflow"], args.batches, {}),
+        (["jax"], [4096], {"stack": True, "pad": 50}),
+    ]:
+        with serving([f"ours:{name}" for name in ["torch", *others]]) as servers:
+            cells = measure(servers, args, batches, **options)
+        show(cells, {f"{name} ÷ torch": ratio([f"ours:{name}"], "ours:torch") for name in others})
+
+
+def peers(args: argparse.Namespace) -> None:
+    pythons = dict(peer.split("=", 1) for peer in args.peer)
+    with serving(["ours", *pythons], pythons) as servers:
+        cells = measure(servers, args, [4096])
+    show(cells, {f"{name} ÷ ours": ratio([name], "ours") for name in pythons})
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="where the workloads are kept")
-    parser.add_argument("--scale", type=float, default=1.0)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--repeats", type=int, default=7)
+    against = {compare.__name__: compare for compare in (loops, frameworks, peers)}
+    parser = argparse.ArgumentParser(description=__doc__, parents=[data_options(repeats=7)])
+    parser.add_argument("--against", choices=against, default="loops")
     parser.add_argument("--batches", type=int, nargs="+", default=[4096, 256])
-    parser.add_argument("--frameworks", nargs="+", default=["torch"])
+    parser.add_argument("--framework", default="torch", help="of the comparison with the loops")
+    parser.add_argument("--chart", type=Path, help="where to draw that comparison, as SVG")
     parser.add_argument("--peer", action="append", default=[], metavar="NAME=PYTHON")
     args = parser.parse_args()
-    folders = workloads.ensure(args.data, args.scale, args.seed)
-    for framework in args.frameworks:
-        compare(framework, folders, args)
+    against[args.against](args)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ import pyarrow.parquet as pq
 
 import merlin_arrow as ma
 from benchmarks import workloads
-from benchmarks.contenders import Batches, read_ahead
+from benchmarks.contenders import Batches, Job, read_ahead
 from benchmarks.timing import header, interleaved, row
 
 LATENCY = 0.02
@@ -105,7 +105,8 @@ def pyarrow_loop(s3: pafs.FileSystem, folder: str) -> Batches:
         return table.take(np.random.default_rng().permutation(len(table)))
 
     listed = s3.get_file_info(pafs.FileSelector(folder))
-    return read_ahead(load, [x.path for x in listed if x.extension == "parquet"], BATCH, "numpy")
+    files = [x.path for x in listed if x.extension == "parquet"]
+    return read_ahead(load, Job(files, BATCH, "numpy"))
 
 
 def ours(s3: pafs.FileSystem, folder: str, window: int | None) -> Batches:

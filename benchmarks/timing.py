@@ -1,14 +1,27 @@
 """Timing calls side by side, and printing the results as tables."""
 
+import argparse
 import timeit
 from collections.abc import Callable, Iterable
 from functools import partial
+from pathlib import Path
 from statistics import median
 
 Call = Callable[[], object]
 Job = tuple[str, Call, dict[str, Call]]
 """What is done, our call, and the other ways to do it."""
 REPEATS = 7
+
+
+def data_options(repeats: int | None = None) -> argparse.ArgumentParser:
+    """A parent for the parser of a benchmark that writes data."""
+    parser = argparse.ArgumentParser(add_help=False)
+    parser.add_argument("data", type=Path, help="where the workloads are kept")
+    parser.add_argument("--scale", type=float, default=1.0)
+    parser.add_argument("--seed", type=int, default=0)
+    if repeats:
+        parser.add_argument("--repeats", type=int, default=repeats)
+    return parser
 
 
 def seconds(call: Call, budget: float = 0.03) -> float:

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 import merlin_arrow as ma
 from benchmarks import workloads
-from benchmarks.timing import header, interleaved, row
+from benchmarks.timing import data_options, header, interleaved, row
 from merlin_arrow.io.decoder import Decoder
 
 
@@ -93,11 +93,7 @@ def keras_steps(data: Path, steps: int = 1500, size: int = 1024) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="where the workloads are kept")
-    parser.add_argument("--scale", type=float, default=1.0)
-    parser.add_argument("--seed", type=int, default=0)
-    args = parser.parse_args()
+    args = argparse.ArgumentParser(description=__doc__, parents=[data_options()]).parse_args()
     folders = workloads.ensure(args.data, args.scale, args.seed)
     resuming(folders)
     ranks(folders["tabular"])
