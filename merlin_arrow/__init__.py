@@ -64,6 +64,7 @@ __all__ = [
     "concat",
     "convert",
     "dataset",
+    "metrics",
     "ops",
     "read_ipc",
     "read_parquet",
@@ -78,8 +79,8 @@ def __getattr__(name: str) -> Any:
     # The pipeline needs pyarrow's parquet and file systems, which would double the import time.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if name == "ops":
-        return import_module("merlin_arrow.ops")
+    if name in ("metrics", "ops"):
+        return import_module(f"merlin_arrow.{name}")
     return getattr(import_module("merlin_arrow.pipeline"), name)
 
 

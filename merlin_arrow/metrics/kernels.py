@@ -1,0 +1,93 @@
+"""Compiled loops for sums and curves. Imports numba."""
+
+from __future__ import annotations
+
+import numba
+import numpy as np
+from numba import types
+
+from merlin_arrow.backends import HostArray
+
+FLOATS, SINGLES, INTEGERS, FLAGS = (
+    types.Array(kind, 1, "C", readonly=True)
+    for kind in (types.float64, types.float32, types.int64, types.boolean)
+)
+OUT, OUT_INTEGERS = types.float64[::1], types.int64[::1]
+_SCORES = ((SINGLES, types.float32[::1]), (FLOATS, OUT))
+_STEPS = types.int64[:, ::1]
+
+
+@numba.njit(types.int64(INTEGERS, OUT_INTEGERS), nogil=True, cache=True)
+def add_exactly(bits: HostArray, digits: HostArray) -> int:
+    """Add up to 2**30 floats, none negative, as base 2**32 digits of their sum times 2**1074.
+
+    Returns the largest exponent, which is 2047 if one was not finite.
+    """
+    largest = 0
+    for i in range(len(bits)):
+        exponent = (bits[i] >> 52) & 2047
+        largest = max(largest, exponent)
+        whole = (bits[i] & ((1 << 52) - 1)) | (min(exponent, 1) << 52)
+        shift = max(exponent - 1, 0)
+        at, shift = np.uint64(shift >> 5), shift & 31
+        high = whole >> (32 - shift)
+        digits[at] += (whole << shift) & 0xFFFFFFFF
+        digits[at + np.uint64(1)] += high & 0xFFFFFFFF
+        digits[at + np.uint64(2)] += high >> 32
+    return largest
+
+
+@numba.njit([types.void(a, FLAGS, b, b) for a, b in _SCORES], nogil=True, cache=True)
+def split(values: HostArray, flags: HostArray, chosen: HostArray, others: HostArray) -> None:
+    """Deal the values by their flags. Both outputs have one place to spare."""
+    taken = 0
+    for i in range(len(values)):
+        chosen[taken] = others[i - taken] = values[i]
+        taken += flags[i]
+
+
+@numba.njit([types.int64(a, a, _STEPS) for a, _ in _SCORES], nogil=True, cache=True)
+def find_steps(positives: HostArray, negatives: HostArray, steps: HostArray) -> int:
+    """For each distinct positive score, best first: how many positives are at least as high, how
+    many negatives are higher, and how many are at least as high. Both inputs ascend."""
+    count, j = 0, len(negatives)
+    for i in range(len(positives) - 1, -1, -1):
+        score = positives[i]
+        if i and positives[i - 1] == score:
+            continue
+        while j and negatives[j - 1] > score:
+            j -= 1
+        steps[count, 0], steps[count, 1] = len(positives) - i, len(negatives) - j
+        while j and negatives[j - 1] == score:
+            j -= 1
+        steps[count, 2] = len(negatives) - j
+        count += 1
+    return count
+
+
+@numba.njit(types.void(FLOATS, INTEGERS, FLOATS, OUT), nogil=True, cache=True)
+def accumulate(weights: HostArray, units: HostArray, counts: HostArray, out: HostArray) -> None:
+    """Running totals of the weights, each taken as often as its unit was drawn."""
+    total = out[0] = 0.0
+    for i in range(len(weights)):
+        total += weights[i] * counts[np.uint64(units[i])]
+        out[i + 1] = total
+
+
+@numba.njit(types.UniTuple(types.float64, 2)(_STEPS, FLOATS, FLOATS), nogil=True, cache=True)
+def areas(steps: HostArray, positives: HostArray, negatives: HostArray) -> tuple[float, float]:
+    """Sums over the positives: of the negatives that beat each, and of the precision at each.
+
+    `positives` and `negatives` are running totals of weights, or empty if every weight is 1.
+    """
+    beaten = precision = before = 0.0
+    for i in range(len(steps)):
+        found, above, through = steps[i, 0], steps[i, 1], steps[i, 2]
+        if len(positives):
+            true, higher, false = positives[found], negatives[above], negatives[through]
+        else:
+            true, higher, false = float(found), float(above), float(through)
+        beaten += (true - before) * (higher + false) / 2
+        precision += (true - before) * (true / (true + false) if true else 0.0)
+        before = true
+    return beaten, precision
