@@ -54,7 +54,7 @@ def test_other_libraries_take_the_inputs():
 
     given = native("jax", LABELS.astype("f")), torch.tensor(SCORES[:, None], requires_grad=True)
     assert roc_auc_score(*inputs(*given)) == 0.25
-    assert binary_auroc(*inputs(*given, "torch", label_dtype="int64")) == 0.25
+    assert binary_auroc(*inputs(*given, "torch", label_dtype="int64")[::-1]) == 0.25
     assert keras.metrics.AUC()(*inputs(*given, "tensorflow")) == 0.25
     found = inputs([[0, 1], [1]], [[0.5, 0.25], [0.5]], "torch")
     assert RetrievalMRR()(found.y_score, found.y_true, found.groups) == 0.75

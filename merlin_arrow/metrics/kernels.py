@@ -15,6 +15,7 @@ FLOATS, SINGLES, INTEGERS, FLAGS = (
 OUT, OUT_INTEGERS = types.float64[::1], types.int64[::1]
 _SCORES = ((SINGLES, types.float32[::1]), (FLOATS, OUT))
 _STEPS = types.int64[:, ::1]
+_BLOCK = 1024
 
 
 @numba.njit(types.int64(INTEGERS, OUT_INTEGERS), nogil=True, cache=True)
@@ -24,16 +25,22 @@ def add_exactly(bits: HostArray, digits: HostArray) -> int:
     Returns the largest exponent, which is 2047 if one was not finite.
     """
     largest = 0
-    for i in range(len(bits)):
-        exponent = (bits[i] >> 52) & 2047
-        largest = max(largest, exponent)
-        whole = (bits[i] & ((1 << 52) - 1)) | (min(exponent, 1) << 52)
-        shift = max(exponent - 1, 0)
-        at, shift = np.uint64(shift >> 5), shift & 31
-        high = whole >> (32 - shift)
-        digits[at] += (whole << shift) & 0xFFFFFFFF
-        digits[at + np.uint64(1)] += high & 0xFFFFFFFF
-        digits[at + np.uint64(2)] += high >> 32
+    for start in range(0, len(bits), _BLOCK):
+        block, low, high = bits[start : start + _BLOCK], 2047, 1
+        for i in range(len(block)):
+            exponent = max((block[i] >> 52) & 2047, 1)
+            low, high = min(low, exponent if block[i] else 2047), max(high, exponent)
+        largest = max(largest, high)
+        # A pass for each digit that the block touches, because such a pass is vectorised.
+        for digit in range((low - 1) >> 5, ((high + 51) >> 5) + 1):
+            total = 0
+            for i in range(len(block)):
+                exponent = (block[i] >> 52) & 2047
+                whole = (block[i] & ((1 << 52) - 1)) | (min(exponent, 1) << 52)
+                shift = max(exponent, 1) - 1 - 32 * digit
+                moved = whole << min(shift, 63) if shift > 0 else whole >> min(-shift, 63)
+                total += moved & 0xFFFFFFFF
+            digits[digit] += total
     return largest
 
 

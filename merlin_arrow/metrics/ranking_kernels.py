@@ -48,6 +48,27 @@ def _largest(values: HostArray, top: HostArray) -> None:
         _sink(top, size, np.int64(0), last)
 
 
+@numba.njit(types.int64(FLOATS, types.float64, types.boolean), _nrt=False, cache=True)
+def _counted(values: HostArray, score: float, with_ties: bool) -> int:
+    """How many of `values` are above `score`."""
+    count = 0
+    for i in range(len(values)):
+        count += (values[i] > score) | (with_ties & (values[i] == score))
+    return count
+
+
+@numba.njit(types.int64(FLOATS, types.float64, types.boolean), _nrt=False, cache=True)
+def _searched(values: HostArray, score: float, with_ties: bool) -> int:
+    """`_counted`, for values that descend to one that does not count."""
+    count, span = 0, len(values)
+    while span > 1:
+        half = span >> 1
+        value = values[count + half - 1]
+        count += half * ((value > score) | (with_ties & (value == score)))
+        span -= half
+    return count
+
+
 @numba.njit(error_model="numpy", _nrt=False)
 def _measure(
     query: int,
@@ -123,25 +144,30 @@ def from_scores(
         if not relevant:
             continue
         depth = min(stop - start, len(discounts))
-        _largest(scores[start:stop], work[_TOP, :depth])
-        first = 0
-        for rank in range(depth):
-            first = first if work[_TOP, rank] == work[_TOP, first] else rank
-            work[_HITS, rank] = work[_GAIN, rank] = 0.0
-            work[_SIZE, first] = rank - first + 1
-        least, tied = work[_TOP, first], 0
-        for i in range(np.uint64(start), np.uint64(stop)):  # the last block may go on past k
-            tied += scores[i] == least
-        work[_SIZE, first] = tied
+        among, top = scores[start:stop], work[_TOP, :depth]
+        work[_SIZE, :depth], work[_HITS, :depth], work[_GAIN, :depth] = 1.0, 0.0, 0.0
+        # Counting is vectorised, so it beats a heap unless many items are relevant.
+        by_heap = (relevant - 8) * len(among) > 1000 * depth
+        if by_heap:
+            _largest(among, top)
         for i in range(relevant):
-            if theirs[i] >= least:
-                low, span = 0, depth
-                while span > 1:
-                    half = span >> 1
-                    low += half * (work[_TOP, low + half - 1] > theirs[i])
-                    span -= half
-                work[_HITS, low] += 1.0
-                work[_GAIN, low] += gains[i]
+            if by_heap and theirs[i] < top[-1]:
+                continue
+            first = (
+                _searched(top, theirs[i], False) if by_heap else _counted(among, theirs[i], False)
+            )
+            if first >= depth:
+                continue
+            if not work[_HITS, first]:
+                is_in_top = by_heap and theirs[i] > top[-1]  # the last block may go on past k
+                end = (
+                    _searched(top, theirs[i], True)
+                    if is_in_top
+                    else _counted(among, theirs[i], True)
+                )
+                work[_SIZE, first] = end - first
+            work[_HITS, first] += 1.0
+            work[_GAIN, first] += gains[i]
         _measure(query, depth, gains, relevant, kinds, cuts, discounts, work, out)
 
 
