@@ -142,6 +142,22 @@ def test_sums_are_exact():
     assert evaluate([0, 0], [1.7e308, 1.7e308], "mae") == {"mae": 1.7e308}
 
 
+def test_many_rows_agree_with_scikit_learn():
+    labels, scores, weights = np.random.default_rng(0).normal(size=(3, 70_001)) ** 2
+    expected = sk.root_mean_squared_error(labels, scores, sample_weight=weights)
+    assert evaluate(labels, scores, "rmse", weights=weights) == close({"rmse": expected})
+
+
+@pytest.mark.parametrize("k", [1, 7, 300])
+@pytest.mark.parametrize("digits", [0, 2, 9])
+def test_long_lists_with_many_relevant_items_agree_with_scikit_learn(k, digits):
+    rng = np.random.default_rng(k)
+    labels, scores = rng.integers(0, 3, (2, 3000)), rng.normal(size=(2, 3000)).round(digits)
+    expected = {f"ndcg@{k}": sk.ndcg_score(labels, scores, k=k)}
+    assert evaluate(labels, scores, expected) == close(expected)
+    assert evaluate(labels, scores, "ndcg") == close({"ndcg": sk.ndcg_score(labels, scores)})
+
+
 def test_negative_scores_change_no_ranking_metric():
     rng = np.random.default_rng(0)
     labels, scores = rng.random((50, 30)) < 0.2, rng.integers(0, 64, (50, 30)) / 64
@@ -225,9 +241,9 @@ def test_unsigned_ids_do_not_wrap_around():
         ([1], [1], "mrr", {"empty": "drop"}, "empty must be"),
         ([], [], "auc", {}, "no rows"),
         ([0, 1], [0.5, -0.25], "log_loss", {}, r"holds -0.25 \(row 1\).*sigmoid"),
-        ([0, 2], [0.5, 0.5], "auc", {}, r"holds 2.0 \(row 1\). auc takes labels of 0 and 1"),
+        ([0, 2], [0.5, 0.5], "auc", {}, r"holds 2 \(row 1\). auc takes labels of 0 and 1"),
         ([-1, 1], [0.5, 0.5], "accuracy", {}, "labels of 0 and 1"),
-        ([[1], [1, -1]], [[1], [1, 2]], "ndcg", {}, r"holds -1.0 \(row 1\)"),
+        ([[1], [1, -1]], [[1], [1, 2]], "ndcg", {}, r"holds -1 \(row 1\)"),
         ([1, 1], [1, np.inf], "rmse", {}, "finite"),
         ([1, 1], [1, 1e200], "rmse", {}, "overflows"),
         ([0, 1], [2**53, 2**53 + 1], "auc", {}, r"9007199254740993 \(row 1\).*round"),

@@ -93,6 +93,26 @@ def test_padding_is_left_out(side):
     for scores in (padded["s"], table["s"], dense):
         assert evaluate(padded["y"], scores, names, weights=[1, 2]) == expected
     assert evaluate(padded["y"], dense, names, weights=np.array([[1] * 3, [2] * 3])) == expected
+    with pytest.raises(ma.SchemaError, match="where 'weights' has one of 1"):
+        evaluate(padded["y"].values, padded["s"].values, "auc", weights=padded["y"])
+
+
+@pytest.mark.parametrize(
+    "groups",
+    [
+        pd.Series(["b", "a", "b", "a"], dtype="category"),
+        pl.Series(["b", "a", "b", "a"]),
+        np.array([[b"b"], [b"a"], [b"b"], [b"a"]]),
+        np.array([1, 2, 1, 2], "M8[D]"),
+        np.array([1, 2, 1, 2], "M8[ns]"),
+        np.array([2**64 - 1, 2**64 - 2] * 2, "u8"),
+        pa.array([1, 2, 1, 2], pa.decimal128(5)),
+        pa.chunked_array([[1, 2], [1, 2]]),
+        [True, False, True, False],
+    ],
+)
+def test_groups_of_any_type(groups):
+    assert evaluate([0, 1, 1, 1], SCORES, "mrr", groups) == {"mrr": 0.75}
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -21,7 +21,6 @@ from merlin_arrow.metrics.pointwise import finished, pointwise_terms
 from merlin_arrow.metrics.ranking import Runs, runs_of, whole_queries
 from merlin_arrow.metrics.scored import Scored
 from merlin_arrow.metrics.topk import Retrieved
-from merlin_arrow.schema.markup import counted
 from merlin_arrow.table import table
 
 _COUNTS_AT_ONCE = 1 << 18
@@ -103,10 +102,10 @@ def compare(
 
     def prepare(y_score: Any) -> tuple[dict[str, float], _Resampler]:
         values = evaluate(y_true, y_score, metrics.names, groups, weights, empty)
-        scored = Scored.of(y_true, y_score, groups, weights).as_floats()
+        scored = Scored.of(y_true, y_score, groups, weights).with_float_scores()
         unit_of, resampler = _units(scored)
         if metrics.ranking:
-            if resampler.noun == "row":
+            if resampler.noun == "rows":
                 raise SchemaError(
                     f"{metrics.ranking[0].name!r} of flat rows is one query, too few to resample",
                     "Pass groups= to say which rows are ranked together.",
@@ -115,8 +114,8 @@ def compare(
             runs = runs if runs.groups is None else whole_queries([runs])
             for name, terms in runs.terms(metrics.ranking, empty).items():
                 resampler.add_mean(name, terms)
-        for name, terms in pointwise_terms(metrics.pointwise, scored):
-            resampler.add_mean(name, terms, unit_of)
+        for name in metrics.pointwise:
+            resampler.add_mean(name, pointwise_terms(name, scored), unit_of)
         if metrics.curves:
             resampler.add_curve(scored, unit_of)
         return values, resampler
@@ -130,10 +129,10 @@ def _units(scored: Scored) -> tuple[HostArray, _Resampler]:
     if scored.groups is None and (
         labels.offsets is None or 1 in (labels.width, scored.scores.width)
     ):
-        return np.arange(len(labels.flat)), _Resampler(len(labels.flat), "row")
+        return np.arange(len(labels.flat)), _Resampler(len(labels.flat), "rows")
     offsets, groups = runs_of(scored)
     units, count = (np.arange(labels.rows), labels.rows) if groups is None else numbered(groups)
-    return units.repeat(np.diff(offsets)), _Resampler(count, "query")
+    return units.repeat(np.diff(offsets)), _Resampler(count, "queries")
 
 
 def compare_topk(
@@ -163,7 +162,7 @@ def compare_topk(
             relevant_ids, ranked, metrics.names, empty=empty, catalog=catalog, **given
         )
         found = Retrieved.of(relevant_ids, ranked, **given)
-        resampler = _Resampler(found.queries, "query")
+        resampler = _Resampler(found.queries, "queries")
         for name, terms in found.terms(metrics.ranking, empty).items():
             resampler.add_mean(name, terms)
         return values, resampler
@@ -193,7 +192,7 @@ def _compared(
             error.place = ", ".join(filter(None, [f"model {model!r}", error.place]))
             raise
     units, noun = resamplers[baseline].units, resamplers[baseline].noun
-    resampled = counted(units, noun).replace("querys", "queries")
+    resampled = f"{units:,} {noun}"
     if units < 2 or any(each.units != units for each in resamplers.values()):
         found = {model: each.units for model, each in resamplers.items()}
         raise SchemaError(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -88,6 +89,6 @@ def _number(value: float, sign: str = "+") -> str:
 
 def _interval(difference: Difference) -> str:
     value, low, high = map(_number, difference)
-    if difference.low != difference.low:
+    if math.isnan(difference.low):
         return value
     return f"{value} [{low}, {high}]{'*' * difference.excludes_zero}"

@@ -14,7 +14,7 @@ from merlin_arrow.metrics.curves import Classes, areas_of
 from merlin_arrow.metrics.ids import common_type
 from merlin_arrow.metrics.means import Mean, Terms
 from merlin_arrow.metrics.names import parsed
-from merlin_arrow.metrics.pointwise import finished, pointwise_terms, positives
+from merlin_arrow.metrics.pointwise import finished, pointwise_mean, positives
 from merlin_arrow.metrics.ranking import ONE_LIST, Runs, whole_queries
 from merlin_arrow.metrics.scored import Scored
 from merlin_arrow.metrics.topk import Retrieved, catalog_of, coverage, distinct
@@ -65,7 +65,7 @@ class Evaluator:
 
     def update(self, y_true: Any, y_score: Any, groups: Any = None, weights: Any = None) -> None:
         """Add a batch, given as for `evaluate`. A group may go on in any other batch."""
-        self._add(Scored.of(y_true, y_score, groups, weights).as_floats(), copy=True)
+        self._add(Scored.of(y_true, y_score, groups, weights).with_float_scores(), copy=True)
 
     def _add(self, scored: Scored, copy: bool) -> None:
         metrics = self._metrics
@@ -74,14 +74,15 @@ class Evaluator:
                 f"{metrics.coverage[0].name!r} needs ids, not scores",
                 "Use evaluate_topk or update_topk.",
             )
-        means, classes, runs = _means(pointwise_terms(metrics.pointwise, scored)), [], []
+        means = {name: pointwise_mean(name, scored) for name in metrics.pointwise}
+        classes, runs = [], []
         if metrics.curves:
             is_positive = positives(scored.labels, metrics.curves[0])
             classes = [Classes.of(is_positive, scored.scores.flat, scored.item_weights())]
         if metrics.ranking:
             found = Runs.of(scored)
             if found.groups is None:
-                means |= _means(found.terms(metrics.ranking, self._empty).items())
+                means |= _means(found.terms(metrics.ranking, self._empty))
             elif len(found.groups):
                 runs = [found.copied() if copy else found]
         self._absorb(scored.labels.rows, means, classes, runs, {})
@@ -100,7 +101,7 @@ class Evaluator:
         if others := metrics.curves + metrics.pointwise:
             raise SchemaError(f"{others[0]!r} needs scores, not ids", "Use evaluate or update.")
         found = Retrieved.of(relevant_ids, ranked_ids, gains, weights, padding)
-        means = _means(found.terms(metrics.ranking, self._empty).items())
+        means = _means(found.terms(metrics.ranking, self._empty))
         shown = {metric.name: [found.shown(metric.k)] for metric in metrics.coverage}
         self._absorb(found.queries, means, [], [], shown)
 
@@ -156,7 +157,7 @@ class Evaluator:
         metrics, means = self._metrics, dict(self._means)
         if self._runs:
             terms = whole_queries(self._runs).terms(metrics.ranking, self._empty)
-            means |= {k: x.plus(means.get(k, Mean())) for k, x in _means(terms.items()).items()}
+            means |= {k: x.plus(means.get(k, Mean())) for k, x in _means(terms).items()}
         found = {name: finished(name, mean.value) for name, mean in means.items()}
         if metrics.curves:
             found |= areas_of(self._classes)
@@ -170,8 +171,8 @@ class Evaluator:
         return results
 
 
-def _means(terms: Iterable[tuple[str, Terms]]) -> dict[str, Mean]:
-    return {name: Mean.of(name, each) for name, each in terms}
+def _means(terms: Mapping[str, Terms]) -> dict[str, Mean]:
+    return {name: Mean.of(name, each) for name, each in terms.items()}
 
 
 def _compacted(parts: list[pa.Array]) -> list[pa.Array]:
@@ -203,7 +204,7 @@ def evaluate(
     {'precision@2': 0.5, 'auc': 0.25}
     """
     evaluator = Evaluator(names, empty=empty)
-    evaluator._add(Scored.of(y_true, y_score, groups, weights).as_floats(), copy=False)
+    evaluator._add(Scored.of(y_true, y_score, groups, weights).with_float_scores(), copy=False)
     return evaluator._results()
 
 

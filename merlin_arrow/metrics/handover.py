@@ -41,7 +41,7 @@ def inputs(
 
     Matrices stay matrices, and [n, 1] becomes [n]. Ragged lists become flat, and `groups` then
     holds the row of each value. Groups that were given as integers stay as they are; others are
-    numbered from 0. Memory is shared where that is safe.
+    numbered from 0 within this call. Memory is shared where that is safe.
 
     Shapes that differ and NaN raise `SchemaError`, and nulls raise `NullError`.
 

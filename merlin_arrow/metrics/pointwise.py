@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from merlin_arrow.backends import HostArray
-from merlin_arrow.metrics.means import Terms
+from merlin_arrow.metrics.means import Mean, Terms
 from merlin_arrow.metrics.reading import Values
 from merlin_arrow.metrics.scored import Scored
 
 _EPSILON = np.finfo(np.float64).eps
+_IN_CACHE = 1 << 15
 
 
 def positives(labels: Values, metric: str) -> HostArray:
@@ -23,10 +23,18 @@ def positives(labels: Values, metric: str) -> HostArray:
     return is_one
 
 
-def pointwise_terms(names: tuple[str, ...], scored: Scored) -> Iterator[tuple[str, Terms]]:
-    weights = scored.item_weights() if names else None
-    for name in names:
-        yield name, Terms(_TERMS[name](scored.labels, scored.scores), weights)
+def pointwise_terms(name: str, scored: Scored) -> Terms:
+    return Terms(_terms(name, *_checked(name, scored)), scored.item_weights())
+
+
+def pointwise_mean(name: str, scored: Scored) -> Mean:
+    """The mean of `pointwise_terms`, which is several times as fast a slice at a time."""
+    (labels, scores), weights, mean = _checked(name, scored), scored.item_weights(), Mean()
+    for start in range(0, len(labels), _IN_CACHE):
+        part = slice(start, start + _IN_CACHE)
+        values = _terms(name, labels[part], scores[part])
+        mean = mean.plus(Mean.of(name, Terms(values, None if weights is None else weights[part])))
+    return mean
 
 
 def finished(name: str, mean: Any) -> Any:
@@ -34,37 +42,29 @@ def finished(name: str, mean: Any) -> Any:
     return mean**0.5 if name == "rmse" else mean
 
 
-def _log_loss(labels: Values, scores: Values) -> HostArray:
-    wrong = (scores.flat < 0) | (scores.flat > 1)
-    scores.refuse(wrong, "log_loss takes probabilities from 0 to 1: apply a sigmoid to logits.")
-    is_zero = ~positives(labels, "log_loss")
-    terms: HostArray = np.subtract(is_zero, scores.flat, dtype=np.float64)
-    np.abs(terms, out=terms).clip(_EPSILON, 1 - _EPSILON, out=terms)
-    return np.negative(np.log(terms, out=terms), out=terms)
+def _checked(name: str, scored: Scored) -> tuple[HostArray, HostArray]:
+    labels, scores = scored.labels, scored.scores
+    if name in ("rmse", "mae"):
+        for given in (labels, scores):
+            if given.dtype.is_float:
+                given.refuse(np.isinf(given.flat), f"{name} takes finite numbers.")
+        return labels.flat, scores.flat
+    if name == "log_loss":
+        wrong = (scores.flat < 0) | (scores.flat > 1)
+        scores.refuse(wrong, "log_loss takes probabilities from 0 to 1: apply a sigmoid to logits.")
+    return positives(labels, name), scores.flat
 
 
-def _accuracy(labels: Values, scores: Values) -> HostArray:
-    right: HostArray = (scores.flat > 0.5) == positives(labels, "accuracy")
-    return right.astype(np.float64)
-
-
-def _absolute_error(labels: Values, scores: Values) -> HostArray:
-    for given in (labels, scores):
-        given.refuse(np.isinf(given.flat), "rmse and mae take finite numbers.")
+def _terms(name: str, labels: HostArray, scores: HostArray) -> HostArray:
+    terms: HostArray
+    if name == "accuracy":
+        return np.asarray((scores > 0.5) == labels, np.float64)
     with np.errstate(over="ignore"):
-        errors: HostArray = labels.flat - scores.flat
-    return np.abs(errors, out=errors)
-
-
-def _squared_error(labels: Values, scores: Values) -> HostArray:
-    errors = _absolute_error(labels, scores)
-    with np.errstate(over="ignore"):
-        return np.square(errors, out=errors)
-
-
-_TERMS = {
-    "log_loss": _log_loss,
-    "accuracy": _accuracy,
-    "rmse": _squared_error,
-    "mae": _absolute_error,
-}
+        # For log_loss, the distance from the other label is the chance given to the true one.
+        terms = (~labels if name == "log_loss" else labels).astype(np.float64)
+        terms -= scores
+        (np.square if name == "rmse" else np.abs)(terms, out=terms)
+    if name == "log_loss":
+        terms.clip(_EPSILON, 1 - _EPSILON, out=terms)
+        np.negative(np.log(terms, out=terms), out=terms)
+    return terms

@@ -61,8 +61,9 @@ class Runs(NamedTuple):
         """Each metric for each run."""
         from merlin_arrow.metrics.ranking_kernels import from_scores
 
-        longest, scores = longest_list(self.offsets), self.scores.astype(np.float64, copy=False)
-        data = self.labels, scores, self.offsets, longest
+        labels, scores = (packed(np.asarray(x, np.float64)) for x in (self.labels, self.scores))
+        longest = longest_list(self.offsets)
+        data = labels, scores, self.offsets, longest
         return measured(
             from_scores, data, len(self.offsets) - 1, longest, metrics, self.weights, empty
         )

@@ -27,14 +27,14 @@ class Scored(NamedTuple):
         return cls(
             labels.numbers(),
             scores.numbers(),
-            None if groups is None else _beside(padded, read("groups", groups)),
-            None if weights is None else checked_weights(_beside(padded, read("weights", weights))),
+            None if groups is None else _beside(labels, padded, read("groups", groups)),
+            None
+            if weights is None
+            else checked_weights(_beside(labels, padded, read("weights", weights))),
         )
 
-    def as_floats(self) -> Scored:
-        return self._replace(
-            labels=self.labels.floats(), scores=self.scores.floats(keep_float32=True)
-        )
+    def with_float_scores(self) -> Scored:
+        return self._replace(scores=self.scores.floats(keep_float32=True))
 
     def for_each_item(self, given: Values, values: HostArray) -> HostArray:
         """`values`, which are laid out as `given` is, with one for each label."""
@@ -46,10 +46,10 @@ class Scored(NamedTuple):
         return None if self.weights is None else self.for_each_item(self.weights, self.weights.flat)
 
 
-def _beside(labels: Values, given: Values) -> Values:
+def _beside(labels: Values, padded: Values, given: Values) -> Values:
     if given.rows == labels.rows and given.real is None and given.has_one_a_row:
         return given._replace(offsets=None, width=None)
-    return aligned(labels, given)[1]
+    return aligned(labels, aligned(padded, given)[1])[1]
 
 
 def checked_weights(given: Values) -> Values:
