@@ -175,6 +175,6 @@ def test_metrics_load_on_first_use_and_need_no_framework():
         import merlin_arrow as ma
         print("merlin_arrow.metrics" in sys.modules)
         ma.metrics.inputs([1], [1])
-        print({"numba", "torch", "tensorflow", "jax", "sklearn"} & set(sys.modules))
+        print({"numba", "torch", "tensorflow", "jax", "pandas"} & set(sys.modules))
     """
     assert run_python(code).split() == ["False", "set()"]

@@ -130,7 +130,7 @@ class Evaluator:
         shown: Mapping[str, list[pa.Array]],
     ) -> None:
         types = self._group_types | {x.groups.type for x in runs if x.groups is not None}
-        if ONE_LIST.type in types and len(types) > 1:
+        if ONE_LIST in types and len(types) > 1:
             raise SchemaError(
                 "Some rows have groups and some have none", "Pass groups= every time."
             )

@@ -17,8 +17,8 @@ from merlin_arrow.metrics.names import RANKING, Metric
 from merlin_arrow.metrics.reading import Values, packed
 from merlin_arrow.metrics.scored import Scored
 
-ONE_LIST = pa.array([True])
-"""The group of flat rows that were given none. No group that is given has its type."""
+ONE_LIST = pa.bool_()
+"""The type of the one group of flat rows that were given none. No given group has it."""
 _ONE_WEIGHT = "Metrics at k weigh whole queries: give one weight for each, or repeat it."
 
 
@@ -75,7 +75,7 @@ def runs_of(scored: Scored) -> tuple[HostArray, pa.Array | None]:
     if scored.groups is None:
         if offsets is not None:
             return packed(offsets), None
-        return np.array([0, count] if count else [0]), ONE_LIST[:count]
+        return np.array([0, count] if count else [0]), pa.array([True][:count], ONE_LIST)
     ids = ids_of(scored.groups)
     if offsets is not None and scored.groups.offsets is None:
         return packed(offsets), ids
