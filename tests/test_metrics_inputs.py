@@ -172,9 +172,9 @@ def test_labels_are_never_rounded():
 def test_metrics_load_on_first_use_and_need_no_framework():
     code = """
         import sys
-        import merlin_arrow as ma
+        import numpy as np, merlin_arrow as ma
         print("merlin_arrow.metrics" in sys.modules)
-        ma.metrics.inputs([1], [1])
+        ma.metrics.inputs(np.ones(1), np.ones(1))
         print({"numba", "torch", "tensorflow", "jax", "pandas"} & set(sys.modules))
     """
     assert run_python(code).split() == ["False", "set()"]
