@@ -101,7 +101,9 @@ CASES = {
     "uncompressed": Case(sequences, 6, 130_000, by_pyarrow(compression="none")),
     "by polars": Case(tabular, 5, 400_000, by_polars),
     "by DuckDB": Case(sequences, 5, 300_000, by_duckdb),
-    "version 1 pages": Case(embeddings, 10, 20_000, by_pyarrow(version="1.0", data_page_version="1.0")),
+    "version 1 pages": Case(
+        embeddings, 10, 20_000, by_pyarrow(version="1.0", data_page_version="1.0")
+    ),
     "nullable columns": Case(numbers(24, 0.1), 6, 300_000, options={"fill": True}),
     "strings": Case(strings, 6, 300_000),
     "nested lists": Case(nested, 6, 150_000),

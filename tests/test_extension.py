@@ -33,8 +33,13 @@ class ToyBackend(ma.Backend):
 """
 BLOCK = """
 import sys
-for name in ("torch", "tensorflow", "jax", "pandas", "ml_dtypes"):
-    sys.modules[name] = None
+from importlib.machinery import PathFinder
+class Without(PathFinder):
+    @classmethod
+    def find_spec(cls, name, *args):
+        absent = name in ("torch", "tensorflow", "jax", "pandas", "ml_dtypes")
+        return None if absent else PathFinder.find_spec(name, *args)
+sys.meta_path[sys.meta_path.index(PathFinder)] = Without
 """
 
 

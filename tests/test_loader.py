@@ -11,7 +11,15 @@ from hypothesis import strategies as st
 
 import merlin_arrow as ma
 from merlin_arrow.io.decoder import Decoder
+from merlin_arrow.pipeline import engine, passes
 from tests.support import ids, lists, workers, write, write_ids
+
+
+@pytest.fixture
+def as_if_large(monkeypatch):
+    """Tiny data gets threads, and each of its windows is worked on by itself."""
+    monkeypatch.setattr(engine, "_TINY_BYTES", 0)
+    monkeypatch.setattr(passes, "_GROUPED_BYTES", 0)
 
 
 @pytest.fixture
@@ -142,6 +150,7 @@ def test_jax_x64_is_checked_when_it_changes(tmp_path):
         next(batches)
 
 
+@pytest.mark.usefixtures("as_if_large")
 def test_a_workers_error_reaches_the_caller_after_the_rows_before_it(tmp_path, monkeypatch):
     loader = ma.read_parquet(write_ids(tmp_path, [4] * 5)).shuffle(window=4).batch(2).loader()
     rows, read_groups = ids(loader), Decoder.read_groups
@@ -214,6 +223,7 @@ def test_close_wakes_a_consumer_on_another_thread(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("prefetch", "windows"), [(0, 1), (1, 2), (5, 2), (6, 3), (11, 4)])
+@pytest.mark.usefixtures("as_if_large")
 def test_prefetch_reads_ahead_in_whole_windows(tmp_path, monkeypatch, prefetch, windows):
     dataset = ma.read_parquet(write_ids(tmp_path, [10] * 8)).shuffle(window=10).batch(2)
     reads, read_groups = threading.Semaphore(0), Decoder.read_groups

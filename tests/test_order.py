@@ -61,12 +61,14 @@ def reference_permutation(size, seed):
 def test_the_permutation_is_the_documented_one(size):
     seed = 2**64 - 3
     expected = np.argsort(reference_permutation(size, seed))
-    assert np.array_equal(Permutation(size, seed).sources(), expected)
+    assert np.array_equal(Permutation((size, seed)).sources(), expected)
 
 
 def test_all_permutations_are_equally_likely():
     windows = (next(order.shuffled_windows([4], order.Shuffle(0, 4), n)) for n in range(4800))
-    counts = collections.Counter(tuple(Permutation(4, window.seed).sources()) for window in windows)
+    counts = collections.Counter(
+        tuple(Permutation((4, window.seed)).sources()) for window in windows
+    )
     assert len(counts) == 24
     assert (
         sum((count - 200) ** 2 / 200 for count in counts.values()) < 49.7

@@ -17,7 +17,10 @@ from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 DEAL, SETTLE = range(2)
-BUCKET_ROWS = 1 << 15
+CHUNK_SHIFT = 40
+"""A place in a chunked array is the chunk's number, shifted by this, plus a position in it."""
+_POSITION = (1 << CHUNK_SHIFT) - 1
+_AHEAD = 16
 
 _Indices = NDArray[np.int64]
 
@@ -43,72 +46,124 @@ def _copy(_context: Any, _target: Any, _source: Any, _size: Any) -> Any:
     return types.void(types.int64, types.int64, types.int64), generate
 
 
+@intrinsic
+def _load(_context: Any, _address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointer = builder.inttoptr(args[0], ir.IntType(64).as_pointer())
+        return builder.load(pointer, align=1)
+
+    return types.int64(types.int64), generate
+
+
 @numba.njit(inline="always")
-def _scatter(target: int, source: int, places: _Indices, width: int) -> None:
-    for i in range(len(places)):
-        _copy(target + places[i] * width, source + i * width, width)
+def _scatter(target: int, source: int, places: _Indices, width: int, ahead: bool) -> None:
+    if ahead:  # there are more streams of writes than the processor follows by itself
+        for i in range(len(places)):
+            _prefetch(target + places[i] * width + 192)
+            _copy(target + places[i] * width, source + i * width, width)
+    else:
+        for i in range(len(places)):
+            _copy(target + places[i] * width, source + i * width, width)
 
 
 @numba.njit
-def _scatter_rows(target: int, source: int, places: _Indices, width: int) -> None:
+def _scatter_rows(target: int, source: int, places: _Indices, width: int, ahead: bool) -> None:
     # With a constant width, the copy compiles to a single move.
     if width == 8:
-        _scatter(target, source, places, 8)
+        _scatter(target, source, places, 8, ahead)
     elif width == 4:
-        _scatter(target, source, places, 4)
+        _scatter(target, source, places, 4, ahead)
     elif width == 2:
-        _scatter(target, source, places, 2)
+        _scatter(target, source, places, 2, ahead)
     elif width == 1:
-        _scatter(target, source, places, 1)
+        _scatter(target, source, places, 1, ahead)
     else:
-        _scatter(target, source, places, width)
+        _scatter(target, source, places, width, ahead)
 
 
-@numba.njit("void(int64[:, ::1], uint32[::1], uint32[::1], uint8[::1])", nogil=True, cache=True)
-def run_jobs(jobs: _Indices, slots: _Indices, places: _Indices, scratch: _Indices) -> None:
-    """Each job is: kind, first row, rows, bytes a row, source address, target address."""
-    spare = np.int64(scratch.ctypes.data)
+@numba.njit("void(int64[:, ::1], uint32[::1], uint16[::1], int64, int64)", nogil=True, cache=True)
+def run_jobs(jobs: _Indices, slots: _Indices, places: _Indices, size: int, spare: int) -> None:
+    """Each job is: kind, first row, rows, bytes a row, source address, target address.
+
+    A bucket has `size` rows, and there is room for one at `spare`.
+    """
     for job in jobs:
         kind, first, rows, width, source, target = job[0], job[1], job[2], job[3], job[4], job[5]
         if kind == DEAL:
-            _scatter_rows(target, source, slots[first : first + rows], width)
+            _scatter_rows(target, source, slots[first : first + rows], width, kind == DEAL)
             continue
-        for start in range(0, len(places), BUCKET_ROWS):
-            local, bucket = places[start : start + BUCKET_ROWS], target + start * width
+        for start in range(0, len(places), size):
+            local, bucket = places[start : start + size], target + start * width
             _copy(spare, bucket, len(local) * width)
-            _scatter_rows(bucket, spare, local, width)
+            _scatter_rows(bucket, spare, local, width, kind == DEAL)
 
 
-@numba.njit("void(uint32[::1], uint32[::1], int64[::1])", nogil=True, cache=True)
-def route(slots: _Indices, places: _Indices, next_slot: _Indices) -> None:
+@numba.njit("void(uint32[::1], uint16[::1], int64[::1], int64)", nogil=True, cache=True)
+def route(slots: _Indices, places: _Indices, next_slot: _Indices, bits: int) -> None:
     """Turn the destinations in `slots` into the two steps that `run_jobs` takes."""
     for i in range(len(slots)):
-        bucket = slots[i] // BUCKET_ROWS
-        slot = next_slot[bucket]
+        bucket = np.uint64(slots[i] >> bits)
+        slot = np.uint64(next_slot[bucket])
         next_slot[bucket] += 1
-        places[slot] = slots[i] % BUCKET_ROWS
+        places[slot] = slots[i] & (1 << bits) - 1
         slots[i] = slot
 
 
-@numba.njit("boolean(int64[::1], int64[::1], int64)", nogil=True, cache=True)
-def in_range(starts: _Indices, offsets: _Indices, total: int) -> bool:
-    """Whether the runs that `gather` would copy lie within `total` entries."""
-    for i in range(len(starts)):
-        if not (
-            offsets[i] <= offsets[i + 1] and 0 <= starts[i] <= total + offsets[i] - offsets[i + 1]
-        ):
+@numba.njit(inline="always")
+def _address(table: int, chunks: int, place: int, count: int, width: int) -> int:
+    """Of `count` entries from `place`, or -1 if the `table` of (address, length) lacks them."""
+    chunk, position = place >> CHUNK_SHIFT, place & _POSITION
+    if not (0 <= chunk < chunks and 0 <= count <= _load(table + 16 * chunk + 8) - position):
+        return -1
+    return _load(table + 16 * chunk) + position * width  # type: ignore[no-any-return]
+
+
+@numba.njit("boolean(int64, int64[:, ::1], int64[::1], int64[::1], int64)", nogil=True, cache=True)
+def gather(target: int, chunks: _Indices, starts: _Indices, bounds: _Indices, width: int) -> bool:
+    """Copy a run from each of `starts`, back to back, with the lengths between `bounds`.
+
+    False if a run is out of range.
+    """
+    table, sources = np.int64(chunks.ctypes.data), np.empty(len(starts), np.int64)
+    for i in range(len(starts)):  # apart, since checks between the copies slow those by half
+        sources[i] = _address(table, len(chunks), starts[i], bounds[i + 1] - bounds[i], width)
+        if sources[i] < 0:
             return False
+    for i in range(len(sources)):
+        _prefetch(sources[min(i + _AHEAD, len(sources) - 1)])
+        size = (bounds[i + 1] - bounds[i]) * width
+        if size:
+            _copy(target, sources[i], size)
+            target += size
     return True
 
 
-@numba.njit("void(int64, int64[::1], int64[::1], int64)", nogil=True, cache=True)
-def gather(target: int, sources: _Indices, offsets: _Indices, width: int) -> None:
-    """Copy a run from each address in `sources`, back to back; `offsets` give their lengths."""
-    for i in range(len(sources)):
-        _prefetch(sources[min(i + 16, len(sources) - 1)])
-        size = (offsets[i + 1] - offsets[i]) * width
-        _copy(target, sources[i], size)
-        target += size
+@numba.njit(
+    "boolean(int64[::1], int64[::1], int64[:, ::1], int64[::1], int64[::1])", nogil=True, cache=True
+)
+def descend(
+    offsets: _Indices, inner: _Indices, chunks: _Indices, starts: _Indices, bounds: _Indices
+) -> bool:
+    """For runs of lists, whose offsets are in `chunks`: fill in their `offsets` laid back to back,
+    and where each run's items start as `inner`. False if a run is out of range or offsets fall.
+    """
+    table = np.int64(chunks.ctypes.data)
+    offsets[0] = total = done = 0
+    for i in range(len(starts)):
+        _prefetch(_address(table, len(chunks), starts[min(i + 2 * _AHEAD, len(starts) - 1)], 0, 8))
+        count = bounds[i + 1] - bounds[i]
+        source = _address(table, len(chunks), starts[i], count + 1, 8)
+        if source < 0 or not 0 <= count < len(offsets) - done:
+            return False
+        last = _load(source)
+        inner[i] = starts[i] & ~_POSITION | last
+        for j in range(count):
+            end = _load(source + 8 * j + 8)
+            if not 0 <= last <= end <= _POSITION:
+                return False
+            total, last, done = total + end - last, end, done + 1
+            offsets[np.uint64(done)] = total
+    return True
 
 
 @numba.njit("void(int64[::1], int64, int64, int64, uint32[::1])", nogil=True, cache=True)
@@ -119,7 +174,7 @@ def interleave(sources: _Indices, target: int, rows: int, width: int, places: _I
         band = places[: rows - first]
         for i in range(count):
             start = target + (first * count + i) * width
-            _scatter_rows(start, sources[i] + first * width, band, width)
+            _scatter_rows(start, sources[i] + first * width, band, width, np.bool_(False))
 
 
 @numba.njit(
@@ -149,9 +204,9 @@ def pad(
     return True
 
 
-@numba.njit("void(uint32[::1], uint64)", nogil=True, cache=True)
-def permute(out: _Indices, seed: np.uint64) -> None:
-    """Fill `out` with a permutation: inside-out Fisher-Yates, driven by SplitMix64."""
+@numba.njit("void(uint32[::1], uint64, int64)", nogil=True, cache=True)
+def permute(out: _Indices, seed: np.uint64, first: int) -> None:
+    """Fill `out` with the numbers from `first`, by inside-out Fisher-Yates on SplitMix64."""
     state, half = seed, np.uint64(32)
     for i in range(len(out)):
         state += np.uint64(0x9E3779B97F4A7C15)
@@ -163,4 +218,4 @@ def permute(out: _Indices, seed: np.uint64) -> None:
         low = ((bits & np.uint64(0xFFFFFFFF)) * bound) >> half
         j = ((bits >> half) * bound + low) >> half
         out[i] = out[j]
-        out[j] = i
+        out[j] = first + i

@@ -42,6 +42,17 @@ class HostPrimitives(Primitives):
 
         return gather_runs(array, starts, offsets)
 
+    def where(self, keep: Array, array: Array, other: Any) -> Array:
+        if array.dtype.kind not in "iuf" or keep.shape != array.shape:
+            return super().where(keep, array, other)
+        # On the bits: numpy's `where` branches, and scattered nulls make that slow.
+        bits = np.dtype(f"u{array.itemsize}")
+        out, fill = empty(array.shape, bits), self.full((), other, array).view(bits)
+        np.multiply(
+            np.bitwise_xor(array.view(bits), fill, out) if fill else array.view(bits), keep, out
+        )
+        return (np.bitwise_xor(out, fill, out) if fill else out).view(array.dtype)
+
     def offsets(self, lengths: Array) -> Array:
         out = np.zeros(len(lengths) + 1, np.int64)
         lengths.cumsum(out=out[1:])

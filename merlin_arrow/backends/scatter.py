@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -13,101 +14,119 @@ from merlin_arrow.backends.hashing import HashTable as HashTable
 from merlin_arrow.backends.memory import address, empty
 from merlin_arrow.backends.primitives import Placement
 
-_UINT32 = np.dtype(np.uint32)
+_UINT8, _UINT32, _INT64 = np.dtype(np.uint8), np.dtype(np.uint32), np.dtype(np.int64)
+_OUT_OF_RANGE = "Offsets must not decrease or point outside the values"
 _BAND_ROWS = 256
+# Dealing slows with more buckets than this, and settling once one outgrows the first cache.
+_BUCKETS, _LEAST_BUCKET_BITS = 128, 12
 
 
 class Permutation:
-    """A uniformly random order of `size` rows, a function of the size and the seed alone.
+    """Consecutive parts of the rows, each given as (size, seed), each in a uniformly random order.
 
     Rows move in two steps, which together beat one step that misses the cache for every row:
     they are dealt in order into cache-sized buckets, and then settled within each.
     """
 
-    def __init__(self, size: int, seed: int) -> None:
+    def __init__(self, *parts: tuple[int, int]) -> None:
+        self.size = size = sum(rows for rows, _ in parts)
         if size >= 2**32:
             raise ValueError(f"Cannot mix {size:,} rows at once. Use a window below 2**32 rows.")
-        self.size = size
-        self._slots, self._places = empty((size,), _UINT32), empty((size,), _UINT32)
-        kernels.permute(self._slots, seed)
-        kernels.route(self._slots, self._places, np.arange(0, size, kernels.BUCKET_ROWS))
+        self._slots, self._places = empty((size,), _UINT32), empty((size,), np.dtype(np.uint16))
+        self._sources: dict[tuple[int, ...], HostArray] = {}
+        first = 0
+        for rows, seed in parts:
+            kernels.permute(self._slots[first : first + rows], seed, first)
+            first += rows
+        bits = min(max((size // _BUCKETS).bit_length(), _LEAST_BUCKET_BITS), 16)
+        self._bucket_rows = 1 << bits
+        kernels.route(self._slots, self._places, np.arange(0, size, self._bucket_rows), bits)
 
     def apply(
         self, columns: Sequence[Sequence[HostArray]], aligned_row: int = 0
     ) -> list[HostArray]:
         """Each column's chunks, joined and permuted along the first axis."""
-        jobs, results, alive = [], [], []
+        jobs: list[int] = []
+        results, alive = [], []
         for chunks in columns:
             out, first = empty((self.size, *chunks[0].shape[1:]), chunks[0].dtype, aligned_row), 0
-            width, target = _common_width([out, *chunks]), address(out)
+            width, target = _common_width(chunks), address(out)
             for chunk in chunks:
                 alive.append(np.ascontiguousarray(chunk))
-                jobs.append((kernels.DEAL, first, len(chunk), width, address(alive[-1]), target))
+                jobs += kernels.DEAL, first, len(chunk), width, address(alive[-1]), target
                 first += len(chunk)
             if first != self.size:
                 raise ValueError(f"Expected {self.size} rows, found {first}")
-            jobs.append((kernels.SETTLE, 0, 0, width, 0, target))
+            jobs += kernels.SETTLE, 0, 0, width, 0, target
             results.append(out)
         if jobs:
-            table = np.array(jobs, np.int64)
-            spare = min(self.size, kernels.BUCKET_ROWS) * int(table[:, 3].max())
-            kernels.run_jobs(table, self._slots, self._places, empty((spare,), np.dtype(np.uint8)))
+            spare = empty((min(self.size, self._bucket_rows) * max(jobs[3::6]),), _UINT8)
+            table = np.array(jobs, np.int64).reshape(-1, 6)
+            kernels.run_jobs(table, self._slots, self._places, self._bucket_rows, address(spare))
         return results
 
-    def sources(self) -> HostArray:
-        """For each position, the row that moves there."""
-        return self.apply([[np.arange(self.size)]])[0]
+    @cached_property
+    def counting(self) -> HostArray:
+        """0 to `size`: the bounds of runs of one."""
+        return np.arange(self.size + 1)
+
+    def sources(self, *sizes: int) -> HostArray:
+        """For each position, the row that moves there, as a place in chunks of `sizes` if given."""
+        if sizes not in self._sources:
+            counts = sizes or (self.size,)
+            firsts = [number << kernels.CHUNK_SHIFT for number in range(len(counts))]
+            places = [np.arange(x, x + n) for x, n in zip(firsts, counts, strict=True)]
+            self._sources[sizes] = self.apply([places])[0]
+        return self._sources[sizes]
 
 
-class Runs:
-    """Rows of several values each, in permuted order, that stay where they are until gathered.
+class Chunks:
+    """Arrays that differ only in their first axis, from which runs of entries are picked.
 
-    Row i of a chunk is `chunk[offsets[i]:offsets[i + 1]]`.
+    Runs are given by the places where they start, and by bounds that differ by their lengths.
     """
 
-    def __init__(
-        self, chunks: Sequence[HostArray], offsets: Sequence[HostArray], permutation: Permutation
-    ) -> None:
-        self._chunks = [np.ascontiguousarray(chunk) for chunk in chunks]
-        self._width = _common_width(chunks)
-        starts, lengths = [], []
-        for chunk, bounds in zip(self._chunks, offsets, strict=True):
-            lengths.append(np.diff(bounds))
-            if bounds[0] < 0 or bounds[-1] > len(chunk) or lengths[-1].min(initial=0) < 0:
-                raise ValueError("Offsets must not decrease or point outside the values")
-            starts.append(bounds[:-1] * self._width + address(chunk))
-        self._starts, self._lengths = permutation.apply([starts, lengths])
+    def __init__(self, arrays: Sequence[HostArray]) -> None:
+        self._arrays = list(map(np.ascontiguousarray, arrays))
+        self._width = _common_width(arrays)
+        self._table = np.array([(address(x), len(x)) for x in self._arrays], np.int64)
 
-    def gather(self, start: int, stop: int) -> tuple[HostArray, HostArray]:
-        """The values and offsets of the rows at positions `start` to `stop`."""
-        sources, like = self._starts[start:stop], self._chunks[0]
-        offsets = np.zeros(len(sources) + 1, np.int64)
-        np.cumsum(self._lengths[start:stop], out=offsets[1:])
-        values = empty((int(offsets[-1]), *like.shape[1:]), like.dtype)
-        kernels.gather(address(values), sources, offsets, self._width)
-        return values, offsets
+    def gather(self, starts: HostArray, bounds: HostArray) -> HostArray:
+        """The runs, back to back."""
+        like = self._arrays[0]
+        out = empty((_total(starts, bounds), *like.shape[1:]), like.dtype)
+        if not kernels.gather(address(out), self._table, starts, bounds, self._width):
+            raise ValueError(_OUT_OF_RANGE)
+        return out
+
+    def descend(self, starts: HostArray, bounds: HostArray) -> tuple[HostArray, HostArray]:
+        """For chunks of offsets: those of the runs back to back, and where their items start."""
+        offsets, inner = empty((_total(starts, bounds) + 1,), _INT64), empty(starts.shape, _INT64)
+        if self._arrays[0].dtype != _INT64 or self._width != _INT64.itemsize:
+            raise ValueError("Offsets must be vectors of int64")
+        if not kernels.descend(offsets, inner, self._table, starts, bounds):
+            raise ValueError(_OUT_OF_RANGE)
+        return offsets, inner
+
+
+def _total(starts: HostArray, bounds: HostArray) -> int:
+    if len(bounds) != len(starts) + 1 or bounds[-1] < bounds[0]:
+        raise ValueError(_OUT_OF_RANGE)
+    return int(bounds[-1] - bounds[0])
 
 
 def _common_width(chunks: Sequence[HostArray]) -> int:
     """The bytes of one entry of the first axis."""
     dtype, trailing = chunks[0].dtype, chunks[0].shape[1:]
-    if any(chunk.dtype != dtype or chunk.shape[1:] != trailing for chunk in chunks):
-        raise ValueError("Chunks differ in dtype or shape")
+    for chunk in chunks[1:]:
+        if chunk.dtype != dtype or chunk.shape[1:] != trailing:
+            raise ValueError("Chunks differ in dtype or shape")
     return math.prod(trailing) * dtype.itemsize
 
 
 def gather_runs(values: HostArray, starts: HostArray, offsets: HostArray) -> HostArray:
-    """Runs of contiguous `values` that begin at `starts` and have the lengths in `offsets`."""
-    starts, offsets = (np.require(x, np.int64, ["C", "W"]) for x in (starts, offsets))
-    if (
-        offsets[0]
-        or len(offsets) != len(starts) + 1
-        or not kernels.in_range(starts, offsets, len(values))
-    ):
-        raise ValueError("Offsets must not decrease or point outside the values")
-    out, width = empty((int(offsets[-1]), *values.shape[1:]), values.dtype), _common_width([values])
-    kernels.gather(address(out), starts * width + address(values), offsets, width)
-    return out
+    """Runs of `values` that begin at `starts` and have the lengths in `offsets`."""
+    return Chunks([values]).gather(*(np.require(x, _INT64, ["C", "W"]) for x in (starts, offsets)))
 
 
 def pad_into(out: HostArray, values: HostArray, runs: Placement, fill: float) -> HostArray:
@@ -124,7 +143,7 @@ def pad_into(out: HostArray, values: HostArray, runs: Placement, fill: float) ->
         width,
         runs.at_end,
     ):
-        raise ValueError("Offsets must not decrease or point outside the values")
+        raise ValueError(_OUT_OF_RANGE)
     return out
 
 

@@ -24,6 +24,7 @@ Chunk = dict[str, Layout]
 
 # Below this, copying tables together costs less than importing each of their columns.
 _SMALL_COLUMN_BYTES = 128 << 10
+_SMALL_CHUNK_BYTES = 1 << 20
 
 
 class Decoder:
@@ -38,7 +39,7 @@ class Decoder:
         for name in names:
             self._leaves.setdefault(source.schema[name].root, []).append(name)
         self._indices: dict[object, list[int]] = {}
-        self._imports: dict[tuple[str, pa.DataType], tuple[bool, list[str]]] = {}
+        self._imports: tuple[pa.Schema | None, list[tuple[str, bool, list[str]]]] = None, []
 
     def fetch(self, groups: Sequence[RowGroup], share: float = 1) -> Fetch | None:
         """What these row groups of one file need from remote storage, if anything."""
@@ -65,17 +66,21 @@ class Decoder:
         return chunks
 
     def _read_file(self, groups: list[RowGroup], fetch: Fetch | None) -> Iterator[pa.Table]:
-        file = groups[0].file
+        file, indices = groups[0].file, self.column_indices(groups[0].file)
         if fetch:
             fetch.request()
-        reader = fetch.reader() if fetch else self.source.footers.open(file)
-        indices = self.column_indices(file)
-        # Partition values and ranges need consecutive rows, and polars is quicker on them.
-        for _, numbered in groupby(enumerate(groups), lambda pair: pair[1].number - pair[0]):
-            run = [group for _, group in numbered]
+        # Small column chunks are read quicker whole than through a buffer.
+        is_small = max(x.rows for x in groups) * self.row_bytes < _SMALL_CHUNK_BYTES * len(
+            self.names
+        )
+        reader = fetch.reader() if fetch else self.source.footers.open(file, not is_small)
+        # A range needs consecutive rows, and so does polars.
+        is_by_run = file.derived or self._offers_polars(file, groups[:1])
+        is_by_run = is_by_run or groups[-1].number - groups[0].number == len(groups) - 1
+        for run in _consecutive(groups) if is_by_run else [groups]:
             numbers, rows = [group.number for group in run], sum(group.rows for group in run)
             table = None
-            if self.use_polars and polars_decoder.worthwhile(file, rows * self.row_bytes):
+            if is_by_run and self._offers_polars(file, run):
                 columns = [file.schema.columns[root] for root in self._leaves]
                 table = polars_decoder.decode(file, reader.metadata, numbers, columns)
             if table is None:
@@ -83,6 +88,11 @@ class Decoder:
             if indices and len(table) != rows:
                 raise miscounted(rows, len(table))
             yield self.completed(file, table, run[0].first_row, rows)
+
+    def _offers_polars(self, file: File, groups: list[RowGroup]) -> bool:
+        return self.use_polars and polars_decoder.worthwhile(
+            file, sum(group.rows for group in groups) * self.row_bytes
+        )
 
     def column_indices(self, file: File) -> list[int]:
         """The parquet columns to read from `file`."""
@@ -115,19 +125,27 @@ class Decoder:
         return pa.table(stored | derived)
 
     def imported(self, batch: pa.RecordBatch) -> Chunk:
+        schema, imports = self._imports
+        if batch.schema != schema:
+            imports = [(x.name, *self._plan_import(x.name, x.type)) for x in batch.schema]
+            self._imports = batch.schema, imports
         chunk: Chunk = {}
-        for root, array in zip(batch.schema.names, batch.columns, strict=True):
-            if (root, array.type) not in self._imports:
-                self._imports[root, array.type] = self._plan_import(root, array.type)
-            untyped, names = self._imports[root, array.type]
-            leaves = import_array(
-                array.cast(self.source.fields[root].type) if untyped else array, root
-            )
-            chunk.update(zip(names, (leaf.layout for leaf in leaves), strict=True))
-        return {name: chunk[name] for name in self.names}
+        for (root, untyped, names), array in zip(imports, batch.columns, strict=True):
+            typed = array.cast(self.source.fields[root].type) if untyped else array
+            for name, leaf in zip(names, import_array(typed, root), strict=True):
+                chunk[name] = leaf.layout
+        return (
+            chunk if len(chunk) == len(self.names) else {name: chunk[name] for name in self.names}
+        )
 
     def _plan_import(self, root: str, kind: pa.DataType) -> tuple[bool, list[str]]:
         """Whether a null type must give way to the other files' type, and the leaves' names."""
+        if (
+            not kind.num_fields
+            and kind == self.source.fields[root].type
+            and root in self._leaves[root]
+        ):
+            return False, [root]
         found = infer_columns(pa.field(root, kind))
         common = (
             found
@@ -182,6 +200,11 @@ class Cursor:
         count = min(len(batch), stop - self._position)
         self._held, self._position = batch.slice(count), self._position + count
         return pa.Table.from_batches([batch.slice(0, count)])
+
+
+def _consecutive(groups: list[RowGroup]) -> Iterator[list[RowGroup]]:
+    for _, numbered in groupby(enumerate(groups), lambda pair: pair[1].number - pair[0]):
+        yield [group for _, group in numbered]
 
 
 def miscounted(promised: int, found: int) -> DataError:

@@ -6,7 +6,7 @@ import json
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,6 +25,7 @@ UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
 # A parsed footer takes several times its stored size, so only this much of them is kept.
 _KEPT_FOOTER_BYTES = 8 << 20
 _SIGNATURE_BYTES = 28
+_BUFFER_BYTES = 64 << 10
 # Most footers fit in this much of a file's end, and so cost one request.
 _TAIL_BYTES = 64 << 10
 
@@ -148,7 +149,7 @@ def _with_footer(path: Location) -> tuple[Stamp, pa.NativeFile]:
 
 
 def open_reader(
-    stream: pa.NativeFile, footer: pq.FileMetaData | None, buffer_size: int = 1 << 16
+    stream: pa.NativeFile, footer: pq.FileMetaData | None, buffer_size: int = _BUFFER_BYTES
 ) -> pq.ParquetReader:
     reader = pq.ParquetReader()
     reader.open(
@@ -165,7 +166,7 @@ def open_reader(
 
 
 class Footers:
-    """Opens files, and keeps the parsed footers of the most recently opened."""
+    """Opens files, and keeps as many parsed footers as fit."""
 
     def __init__(self) -> None:
         self._kept: dict[File, pq.FileMetaData] = {}
@@ -201,7 +202,7 @@ class Footers:
         self._keep(file, footer)
         return file
 
-    def open(self, file: File) -> pq.ParquetReader:
+    def open(self, file: File, buffered: bool = True) -> pq.ParquetReader:
         """A reader for `file`, if it is still the file that was described.
 
         That of a remote file has the footer alone: its rows are read through a `Fetch`.
@@ -209,7 +210,7 @@ class Footers:
         stamp, stream = _with_footer(file.path)
         check_stamp(stamp, file.stamp)
         footer = self._kept.get(file)
-        reader = open_reader(stream, footer)
+        reader = open_reader(stream, footer, _BUFFER_BYTES * buffered)
         if footer is None:
             self._keep(file, reader.metadata)
         return reader
@@ -219,8 +220,10 @@ class Footers:
 
     def _keep(self, file: File, footer: pq.FileMetaData) -> None:
         # No lock, which a fork could leave held: at worst a race drops a footer early.
-        if self._kept_bytes > _KEPT_FOOTER_BYTES:
-            self._kept, self._kept_bytes = {}, 0
+        # The newest goes, because an epoch visits every file before it returns to any.
+        with suppress(KeyError):
+            while self._kept_bytes > _KEPT_FOOTER_BYTES:
+                self._kept_bytes -= self._kept.popitem()[0].footer_bytes
         self._kept[file] = footer
         self._kept_bytes += file.footer_bytes
 

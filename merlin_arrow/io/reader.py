@@ -8,6 +8,7 @@ from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
+from merlin_arrow.backends.cores import usable_cores
 from merlin_arrow.io import polars_decoder
 from merlin_arrow.io.decoder import Chunk, Cursor, Decoder
 from merlin_arrow.io.fetch import Prefetcher
@@ -15,9 +16,17 @@ from merlin_arrow.io.parquet import ParquetSource
 from merlin_arrow.io.source import RowGroup, by_file
 from merlin_arrow.schema import Schema
 
-JOB_BYTES = 48 << 20
+JOB_BYTES = 32 << 20
 """The decoded size that a job aims at: enough to hide its overhead, little enough to spread."""
+_LEAST_JOB_BYTES = 1 << 20
+_LEAST_READ_BYTES = 4 << 20
+_MOST_READ_BYTES = 48 << 20
 _CURSOR_BYTES = 4 << 20
+
+
+def job_bytes(total: float, threads: int) -> float:
+    """`JOB_BYTES`, or less if that would leave threads without a job."""
+    return min(JOB_BYTES, max(total / (2 * threads), _LEAST_JOB_BYTES))
 
 
 class Piece(NamedTuple):
@@ -52,10 +61,17 @@ class Reader:
             weights[schema[name].root] = weights.get(schema[name].root, 0) + weight
         fast = _suiting_polars(source, weights, window)
         piece_rows = min(window or rows, rows / max(len(source.groups), 1))
+        window_rows = min(window or piece_rows, rows)
+        self._job_bytes = job_bytes(
+            min(window or rows, rows) * sum(weights.values()), usable_cores()
+        )
+        parts = min(window_rows / self._job_bytes, piece_rows / _LEAST_READ_BYTES)
+        if source.is_remote:  # where the columns of a bundle share requests
+            parts = piece_rows / _MOST_READ_BYTES
         self.bundles: list[Decoder] = []
         for is_fast in (True, False):
             alike = {name: w for name, w in weights.items() if (name in fast) == is_fast}
-            for roots in bundled(alike, math.ceil(piece_rows * sum(alike.values()) / JOB_BYTES)):
+            for roots in bundled(alike, math.ceil(parts * sum(alike.values()))):
                 leaves = [column.name for column in schema if column.root in roots]
                 self.bundles.append(Decoder(source, leaves, sum(roots.values()), is_fast))
 
@@ -74,12 +90,12 @@ class Reader:
         for them by how far ahead it asks.
         """
         decoder, groups = self.bundles[bundle], self._source.groups
-        most_rows = math.inf if decoder.use_polars else JOB_BYTES / decoder.row_bytes
+        most_rows = math.inf if decoder.use_polars else _MOST_READ_BYTES / decoder.row_bytes
         for at_once, run in groupby(
             pieces, lambda piece: piece.stop - piece.start == groups[piece.group].rows <= most_rows
         ):
             if at_once:
-                for numbers in _packed(list(run), JOB_BYTES / decoder.row_bytes):
+                for numbers in _packed(list(run), self._job_bytes / decoder.row_bytes):
                     chosen = [groups[number] for number in numbers]
                     yield self._whole(decoder, chosen)
                 continue
@@ -117,7 +133,9 @@ def _suiting_polars(
 
 def bundled(weights: dict[str, float], count: int) -> list[dict[str, float]]:
     """`weights` dealt into at most `count` parts of about equal weight, the heaviest first."""
-    parts: list[dict[str, float]] = [{} for _ in range(min(max(count, 1), len(weights)))]
+    if count <= 1:
+        return [weights] if weights else []
+    parts: list[dict[str, float]] = [{} for _ in range(min(count, len(weights)))]
     totals = [0.0] * len(parts)
     for name in sorted(weights, key=weights.__getitem__, reverse=True):
         lightest = totals.index(min(totals))

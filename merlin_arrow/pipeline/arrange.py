@@ -8,17 +8,19 @@ from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Container, Mapping, Sequence
-from functools import cache, partial
+from functools import partial
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
 import numpy as np
+import pyarrow as pa
 
 from merlin_arrow.backends import HostArray
 from merlin_arrow.backends.memory import aligned_copy
 from merlin_arrow.backends.numpy import HOST
 from merlin_arrow.schema import ColumnSchema
-from merlin_arrow.table.layout import Layout, Slot, concat_rows, slice_rows, take_rows
+from merlin_arrow.table import opaque
+from merlin_arrow.table.layout import Layout, Slot, concat_rows, slice_rows
 
 if TYPE_CHECKING:
     from merlin_arrow.backends.scatter import Permutation
@@ -32,9 +34,9 @@ _SHORT_LIST_BYTES = 256
 
 def moves_whole(column: ColumnSchema, row_bytes: float) -> bool:
     """Whether a shuffle moves the column all at once rather than block by block."""
-    if column.dtype.is_opaque or column.shape.ragged_rank > 1:
-        return False
-    return row_bytes <= (_SHORT_LIST_BYTES if column.is_ragged else _NARROW_ROW_BYTES)
+    return not column.dtype.is_opaque and row_bytes <= (
+        _SHORT_LIST_BYTES if column.is_ragged else _NARROW_ROW_BYTES
+    )
 
 
 def in_order(chunks: Sequence[Layout], owned: bool) -> Rows:
@@ -57,54 +59,55 @@ def in_order(chunks: Sequence[Layout], owned: bool) -> Rows:
 
 
 def permuted(
-    columns: Mapping[ColumnSchema, Sequence[Layout]],
+    columns: Mapping[str, Sequence[Layout]],
     whole: Container[str],
     permutation: Permutation,
     aligned_row: int,
 ) -> dict[str, Rows]:
     """Those in `whole` move now; if dense, with their row `aligned_row` on a 64-byte boundary."""
-    narrow = [column for column in columns if column.name in whole and not column.is_ragged]
-    moved = permutation.apply([[x.values for x in columns[c]] for c in narrow], aligned_row)
-    values, sources = dict(zip(narrow, moved, strict=True)), cache(permutation.sources)
+    narrow = [name for name, chunks in columns.items() if name in whole and not chunks[0].offsets]
+    moved = permutation.apply([[x.values for x in columns[name]] for name in narrow], aligned_row)
+    values = dict(zip(narrow, moved, strict=True))
     result: dict[str, Rows] = {}
-    for column, chunks in columns.items():
+    for name, chunks in columns.items():
         rows: Rows
-        if column in values:
-            layout = Layout(values[column], (), _moved(_masks(chunks), permutation))
-            rows = partial(slice_rows, HOST, layout)
-        elif column.dtype.is_opaque or column.shape.ragged_rank > 1:
-            rows = partial(_taken, concat_rows(HOST, *chunks), sources())
+        if name in values:
+            masks = _masks(chunks)
+            validity = dict(zip(masks, permutation.apply(list(masks.values())), strict=True))
+            rows = partial(slice_rows, HOST, Layout(values[name], (), validity))
+        elif chunks[0].is_opaque:
+            plain = _gathered(list(map(opaque.as_bytes, chunks)), permutation)
+            rows = partial(_as_opaque, plain, chunks[0].values.type)
         else:
             rows = _gathered(chunks, permutation)
-            if column.name in whole:
+            if name in whole:
                 rows = partial(slice_rows, HOST, rows(0, permutation.size))
-        result[column.name] = rows
+        result[name] = rows
     return result
 
 
-def _moved(masks: dict[Slot, list[HostArray]], permutation: Permutation) -> dict[Slot, HostArray]:
-    return dict(zip(masks, permutation.apply(list(masks.values())), strict=True))
-
-
-def _taken(layout: Layout, sources: HostArray, start: int, stop: int) -> Layout:
-    return take_rows(HOST, layout, sources[start:stop])
+def _as_opaque(plain: Rows, kind: pa.DataType, start: int, stop: int) -> Layout:
+    return opaque.from_bytes(plain(start, stop), kind)
 
 
 def _gathered(chunks: Sequence[Layout], permutation: Permutation) -> Rows:
-    from merlin_arrow.backends.scatter import Runs
+    """A row is a run of one at the top, which each level of offsets turns into a run below it."""
+    from merlin_arrow.backends.scatter import Chunks
 
-    is_ragged = bool(chunks[0].offsets)
-    offsets = [c.offsets[0] if is_ragged else np.arange(len(c.values) + 1) for c in chunks]
-    values = Runs([chunk.values for chunk in chunks], offsets, permutation)
-    masks = _masks(chunks)
-    inner = {slot: Runs(masks.pop(slot), offsets, permutation) for slot in list(masks) if slot[0]}
-    outer = _moved(masks, permutation)
+    sources = permutation.sources(*(chunk.rows(HOST) for chunk in chunks))
+    levels = list(map(Chunks, zip(*(chunk.offsets for chunk in chunks), strict=True)))
+    values = Chunks([chunk.values for chunk in chunks])
+    masks = {slot: Chunks(parts) for slot, parts in _masks(chunks).items()}
 
     def rows(start: int, stop: int) -> Layout:
-        gathered, bounds = values.gather(start, stop)
-        validity = {slot: mask[start:stop] for slot, mask in outer.items()}
-        validity |= {slot: runs.gather(start, stop)[0] for slot, runs in inner.items()}
-        return Layout(gathered, (bounds,) if is_ragged else (), validity)
+        runs = [(sources[start:stop], permutation.counting[: stop - start + 1])]
+        offsets: list[HostArray] = []
+        for level in levels:
+            made, starts = level.descend(*runs[-1])
+            runs.append((starts, made.take(runs[-1][1]) if offsets else made))
+            offsets.append(made)
+        validity = {slot: x.gather(*runs[min(slot[0], len(levels))]) for slot, x in masks.items()}
+        return Layout(values.gather(*runs[-1]), tuple(offsets), validity)
 
     return rows
 
@@ -113,9 +116,11 @@ def _masks(chunks: Sequence[Layout]) -> dict[Slot, list[HostArray]]:
     """Each mask that any chunk has, for all of them."""
 
     def mask(chunk: Layout, slot: Slot) -> HostArray:
-        below = slot[0] - len(chunk.offsets)
-        shape = (chunk.rows(HOST),) if below < 0 else chunk.values.shape[: below + 1]
-        return chunk.validity[slot] if slot in chunk.validity else np.ones(shape, np.bool_)
+        if slot in chunk.validity:
+            return chunk.validity[slot]  # type: ignore[no-any-return]
+        if (below := slot[0] - len(chunk.offsets)) < 0:
+            return np.ones(len(chunk.offsets[slot[0]]) - 1, np.bool_)
+        return np.ones(chunk.values.shape[: below + 1], np.bool_)
 
     slots = {slot for chunk in chunks for slot in chunk.validity}
     return {slot: [mask(chunk, slot) for chunk in chunks] for slot in slots}

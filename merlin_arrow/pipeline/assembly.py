@@ -37,6 +37,8 @@ class Visit(NamedTuple):
     """Of the window's first row, in the epoch."""
     delivered: int
     """The rows that the pass has delivered before it."""
+    mixes: tuple[tuple[int, int], ...] = ()
+    """(rows, seed) of each shuffled window. There are several where small ones go together."""
 
 
 class Block(NamedTuple):
@@ -94,16 +96,15 @@ class Assembly:
         return (Block(first, min(first + size, rows), parts) for first, parts in kept.items())
 
     def prepare(self) -> None:
-        window = self._visit.window
-        if window.seed is not None:
+        if self._visit.mixes:
             from merlin_arrow.backends.scatter import Permutation
 
-            self._permutation = Permutation(window.rows, window.seed)
+            self._permutation = Permutation(*self._visit.mixes)
 
     def join(self, names: list[str], results: list[list[Chunk]]) -> None:
         """Take the columns `names` out of the chunks that each decoding job gave."""
-        plan, stored = self._plan, self._plan.input.schema
-        columns = {stored[n]: [chunk.pop(n) for job in results for chunk in job] for n in names}
+        plan, decoded = self._plan, [chunk for job in results for chunk in job]
+        columns = {name: [chunk.pop(name) for chunk in decoded] for name in names}
         if self._permutation:
             whole, first = plan.moved_whole, self._first_batch
             self._columns.update(arrange.permuted(columns, whole, self._permutation, first))
@@ -111,7 +112,7 @@ class Assembly:
             is_edited = self._finish or plan.steps or plan.batch_steps
             owned = bool(is_edited) or not plan.input.is_borrowed
             self._columns.update(
-                (c.name, arrange.in_order(chunks, owned)) for c, chunks in columns.items()
+                (name, arrange.in_order(chunks, owned)) for name, chunks in columns.items()
             )
 
     def block(self, block: Block) -> Table:
@@ -133,12 +134,13 @@ class Assembly:
 
     def _read(self, start: int, stop: int) -> Table:
         plan, columns = self._plan, []
-        for column in plan.read:
+        for column, stored in plan.stored:
             layout = self._columns[column.name](start, stop)
             if start >= self._tail:
                 layout = concat_rows(HOST, layout, slice_rows(HOST, layout, 0, 0))
-            stored, exact = plan.input.schema[column.name], column.name in plan.exact
-            columns.append(Column(column, conform(layout, NUMPY, stored, column, exact)))
+            if stored is not column:
+                layout = conform(layout, NUMPY, stored, column, column.name in plan.exact)
+            columns.append(Column(column, layout))
         return Table(columns, plan.read)
 
     def _locate(self, ranges: Ranges, row: int) -> str | None:

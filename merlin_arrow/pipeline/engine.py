@@ -12,10 +12,9 @@ from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
 
-from merlin_arrow.backends.memory import release_unused
 from merlin_arrow.errors import Error
 from merlin_arrow.io.decoder import Chunk, Cursor
-from merlin_arrow.io.reader import JOB_BYTES, bundled
+from merlin_arrow.io.reader import bundled, job_bytes
 from merlin_arrow.pipeline.assembly import Assembly, Finish, Visit
 from merlin_arrow.pipeline.order import Window
 from merlin_arrow.pipeline.plan import Plan
@@ -30,8 +29,9 @@ _BLOCK, _JOIN, _PREPARE, _DECODE = range(4)
 _BLOCK_BYTES = 4 << 20
 _MOST_WINDOWS_AHEAD = 4
 _LEAST_BLOCK_BYTES_PER_COLUMN = 256 << 10
-# Below these sizes, the memory that trimming the pool or decoding in turn would save is slight.
-_TRIMMING_WINDOW_BYTES = 16 << 20
+# Below this, starting threads takes longer than the work.
+_TINY_BYTES = 512 << 10
+# Below this, the memory that decoding in turn would save is slight.
 _LARGE_WINDOW_BYTES = 96 << 20
 
 
@@ -79,7 +79,14 @@ class Run:
         self._reader = plan.input.reading(plan.read, plan.shuffle and plan.shuffle.window)
         self._ahead = 0.0  # the rows that the input wants started beyond the current window
         self._step = _block_rows(plan)
-        self._workers = Workers(plan.thread_count)
+        # One more than the cores, since a worker that calls polars or wants the GIL often waits.
+        self._threads = plan.threads or plan.thread_count + 1
+        self._workers = Workers(
+            0 if _is_tiny(plan) and not self._reader.bytes_ahead else self._threads
+        )
+        self._weights = [
+            {name: plan.weights[name] for name in bundle.names} for bundle in self._reader.bundles
+        ]
         self._blocks: deque[_Block] = deque()
         self._last_decodes: dict[int, list[Task]] = {}
         self._cursor_tasks: dict[Cursor, Task] = {}
@@ -88,12 +95,12 @@ class Run:
     def tables(self) -> Iterator[Table]:
         """Blocks that hold whole batches or a part of one. Let go of each before the next."""
         while self._look_ahead():
-            _wait(self._blocks[0].submitted())
+            self._wait(self._blocks[0].submitted())
             yield self._blocks.popleft().table.pop()
 
     def mapped(self, works: Iterator[Callable[[], T]]) -> Iterator[T]:
         """The results of `works` in order, a few of which run ahead on the threads."""
-        ahead = self._plan.prefetch and self._plan.thread_count
+        ahead = self._plan.prefetch and self._threads
         pending: deque[tuple[Task, list[T]]] = deque()
         while True:
             for work in islice(works, ahead + 1 - len(pending)):
@@ -103,7 +110,7 @@ class Run:
                 )
             if not pending:
                 return
-            _wait(pending[0][0])
+            self._wait(pending[0][0])
             yield pending.popleft()[1].pop()
 
     def close(self) -> None:
@@ -125,7 +132,7 @@ class Run:
             self._start(visit)
         if blocks:
             blocks[0].submitted()
-        room = wanted and max(wanted, plan.thread_count * min(self._step, plan.slice_rows))
+        room = wanted and max(wanted, self._threads * min(self._step, plan.slice_rows))
         for block in islice(blocks, 1, None):
             if room <= 0:
                 break
@@ -147,17 +154,15 @@ class Run:
         joins = []
         for bundle, decoder in enumerate(bundles):
             decodes, results = self._decode(window, bundle, in_turn=size > _LARGE_WINDOW_BYTES)
-            count = math.ceil(window.rows * decoder.row_bytes / JOB_BYTES)
-            for names in bundled(self._plan.input.weights(decoder.names), count):
+            count = math.ceil(window.rows * decoder.row_bytes / job_bytes(size, self._threads))
+            for names in bundled(self._weights[bundle], count):
                 work = partial(assembly.join, list(names), results)
                 joins.append(submit(work, (window.start, _JOIN), [*decodes, *before]))
         self._last_joins = joins
         # The pieces of a row group come one after another, however early they are asked for.
         most = 0 if self._cursor_tasks else _MOST_WINDOWS_AHEAD
         self._ahead = window.rows * min(self._reader.bytes_ahead / max(size, 1), most)
-        if size > _TRIMMING_WINDOW_BYTES and not self._plan.input.is_borrowed:
-            # Now, when the most is in use: at other times the free pages are about to be reused.
-            submit(release_unused, (window.start, _BLOCK), joins)
+        submit(self._workers.recycler.age, (window.start, _BLOCK), joins)
         for block in assembly.blocks(self._step):
             table: list[Table] = []
             work = partial(_keep, table.append, partial(assembly.block, block))
@@ -184,12 +189,16 @@ class Run:
         self._last_decodes[bundle] = tasks
         return tasks, results
 
+    def _wait(self, task: Task) -> None:
+        try:
+            self._workers.wait(task)
+        except CancelledError:
+            raise Stopped from None
 
-def _wait(task: Task) -> None:
-    try:
-        task.result()
-    except CancelledError:
-        raise Stopped from None
+
+def _is_tiny(plan: Plan) -> bool:
+    is_plain = not (plan.is_stream or plan.functions or plan.batch_steps)
+    return is_plain and sum(plan.input.sizes) * sum(plan.weights.values()) < _TINY_BYTES
 
 
 def _keep(store: Callable[[Any], None], make: Callable[[], Any]) -> None:
@@ -199,8 +208,8 @@ def _keep(store: Callable[[Any], None], make: Callable[[], Any]) -> None:
 
 def _block_rows(plan: Plan) -> int:
     """Whole batches that make a cache-sized block of the columns that are moved block by block."""
-    moved = [name for name in plan.read.column_names if name not in plan.moved_whole]
+    moved = sum(size for name, size in plan.weights.items() if name not in plan.moved_whole)
     size = max(_BLOCK_BYTES, _LEAST_BLOCK_BYTES_PER_COLUMN * len(plan.read))
-    rows = size / max(sum(plan.input.weights(moved).values()), 1)
+    rows = size / max(moved, 1)
     batch = plan.batch_size or 1
     return math.ceil(rows / batch) * batch

@@ -9,6 +9,7 @@ from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
+from merlin_arrow.backends.cores import usable_cores
 from merlin_arrow.pipeline import order
 from merlin_arrow.pipeline.arrange import moves_whole
 from merlin_arrow.pipeline.inputs.base import Input, digest, form, typical_bytes
@@ -17,8 +18,7 @@ from merlin_arrow.pipeline.order import Shuffle, Window
 from merlin_arrow.pipeline.ranks import Shard
 from merlin_arrow.pipeline.shares import Deal
 from merlin_arrow.pipeline.steps import Call, Map, Select, Step
-from merlin_arrow.pipeline.workers import usable_cores
-from merlin_arrow.schema import Schema
+from merlin_arrow.schema import ColumnSchema, Schema
 
 # Without a shuffle, a window need only be large enough to keep the threads busy.
 _SEQUENTIAL_BYTES_PER_THREAD = 16 << 20
@@ -100,6 +100,16 @@ class Plan:
         return self.schema if is_same else read
 
     @cached_property
+    def stored(self) -> list[tuple[ColumnSchema, ColumnSchema]]:
+        """Each column of `read`, and the same as the input gives it."""
+        return [(column, self.input.schema[column.name]) for column in self.read]
+
+    @cached_property
+    def weights(self) -> dict[str, float]:
+        """About how many bytes a row takes in each column of `read`."""
+        return self.input.weights(self.read.column_names)
+
+    @cached_property
     def sizes(self) -> Sequence[int]:
         if self.head is None:
             return self.input.sizes
@@ -149,10 +159,8 @@ class Plan:
     @cached_property
     def moved_whole(self) -> frozenset[str]:
         """The columns that are put in order a window at a time, not a block at a time."""
-        weights = self.input.weights(self.read.column_names if self.shuffle else ())
-        return frozenset(
-            n for n, size in weights.items() if moves_whole(self.input.schema[n], size)
-        )
+        stored = self.stored if self.shuffle else ()
+        return frozenset(c.name for _, c in stored if moves_whole(c, self.weights[c.name]))
 
     @cached_property
     def slice_rows(self) -> float:
@@ -176,7 +184,7 @@ class Plan:
         if self.is_random:  # slices end where windows do, so those must not vary with the machine
             row_bytes, threads = self.input.row_bytes, 4
         else:
-            row_bytes = sum(self.input.weights(self.read.column_names).values())
+            row_bytes = sum(self.weights.values())
             threads = self.thread_count
         most = order.DEFAULT_WINDOW_BYTES // 2
         wanted = min(_SEQUENTIAL_BYTES_PER_THREAD * threads, most)

@@ -9,12 +9,12 @@ from typing import Any
 
 import pyarrow as pa
 
+from merlin_arrow.backends.cores import usable_cores
 from merlin_arrow.errors import SchemaError
 from merlin_arrow.io import writer
 from merlin_arrow.io.files import PathLike
 from merlin_arrow.pipeline.dataset import Dataset, whole_number
 from merlin_arrow.pipeline.loader import Loader
-from merlin_arrow.pipeline.workers import usable_cores
 from merlin_arrow.table import Table, table
 
 _MERLINS = ("merlin-json", "pbtxt")

@@ -15,23 +15,23 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from queue import SimpleQueue
 
+from merlin_arrow.backends.memory import Recycler
+
 Task = Future[None]
 _Entry = tuple[tuple[int, ...], int, Task, Callable[[], None], Sequence[Task]]
 
 _open: set[Workers] = set()
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 class Workers:
     """A pool for one pass over the data. A task whose dependency failed fails with its error.
 
-    No lock of ours is ever held, so `close` is safe from a finaliser, on any thread.
+    No lock of ours is ever held, so `close` is safe from a finaliser, on any thread. With no
+    threads, tasks run when they are waited for.
     """
 
     def __init__(self, threads: int) -> None:
+        self.recycler = Recycler()
         self.closed = False
         self._most_threads = threads
         self._threads: list[threading.Thread] = []
@@ -67,7 +67,13 @@ class Workers:
             self._threads.append(thread)
         return task
 
+    def wait(self, task: Task) -> None:
+        while not self._most_threads and not task.done() and self._ready:
+            self._run_next()
+        task.result()
+
     def _serve(self) -> None:
+        self.recycler.serve_this_thread()
         while True:
             self._wakeups.get()
             if self.closed:
@@ -95,6 +101,7 @@ class Workers:
         if self not in _open:
             return
         self.closed = True
+        self.recycler.close()
         self._wakeups.put(None)
         for task in list(self._unfinished):
             task.cancel()

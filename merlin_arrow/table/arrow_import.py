@@ -16,6 +16,7 @@ from merlin_arrow.schema.arrow import RAGGED_TYPES, tensor_shape
 from merlin_arrow.table.layout import OWN, Layout, fixed, ragged
 
 _INT32, _INT64 = np.dtype(np.int32), np.dtype(np.int64)
+_NUMBERS = {pa.from_numpy_dtype(x).id: np.dtype(np.dtype(x).name) for x in "bhiqBHIQefd"}
 
 
 class Leaf(NamedTuple):
@@ -28,6 +29,8 @@ class Leaf(NamedTuple):
 def import_array(array: pa.Array, name: str) -> list[Leaf]:
     """The leaves of `array`, in the order of `infer_columns`. Values are shared if they can be."""
     kind, rows = array.type, len(array)
+    if kind.id in _NUMBERS and not array.null_count:
+        return [Leaf(Layout(_view(array.buffers()[1], _NUMBERS[kind.id], array.offset, rows)))]
     if isinstance(kind, pa.DictionaryType | pa.RunEndEncodedType):
         return _copies(import_array(_decode(array), name), "Arrow holds it encoded")
     if isinstance(kind, pa.FixedShapeTensorType):
