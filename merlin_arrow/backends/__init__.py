@@ -1,6 +1,6 @@
 """One small class per framework. Importing this package imports none of the frameworks."""
 
-from merlin_arrow.backends import jax, tensorflow, torch
+from merlin_arrow.backends import cupy, jax, tensorflow, torch
 from merlin_arrow.backends.base import Array, Backend, HostArray, Level
 from merlin_arrow.backends.numpy import NUMPY
 from merlin_arrow.backends.primitives import Primitives
@@ -15,6 +15,7 @@ __all__ = [
     "Primitives",
     "available_backends",
     "backend_of",
+    "cupy",
     "get_backend",
     "jax",
     "tensorflow",

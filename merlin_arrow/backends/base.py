@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -12,12 +13,14 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from merlin_arrow.backends.copiers import Copier
 from merlin_arrow.backends.memory import address, aligned_copy
 from merlin_arrow.errors import BackendUnavailableError, ConversionError, CopyError
 from merlin_arrow.schema import DType
 
 if TYPE_CHECKING:
     from merlin_arrow.backends.primitives import Primitives
+    from merlin_arrow.backends.spans import Span
 
 Array = Any
 """An array of any framework."""
@@ -54,6 +57,8 @@ class Backend(ABC):
     """Whether `from_opaque` gives a string tensor, which cannot hold None."""
     has_ragged: ClassVar[bool] = False
     """Whether the framework has a ragged tensor, which `join_ragged` makes."""
+    has_cuda: ClassVar[bool] = False
+    """Whether its arrays can be on a GPU, where `to_dlpack` and `from_dlpack` share them."""
     narrowing_remedy: ClassVar[str] = "Cast the column first."
     narrows: ClassVar[bool] = False
     """Whether it overrides `narrowed`."""
@@ -83,7 +88,10 @@ class Backend(ABC):
 
     @abstractmethod
     def to_numpy(self, array: Array) -> HostArray:
-        """A view of the values, without gradients; read-only if the framework's arrays are."""
+        """A view of the values, without gradients; read-only if the framework's arrays are.
+
+        An array on a GPU is copied.
+        """
 
     @abstractmethod
     def from_numpy(self, host: HostArray) -> Array:
@@ -106,15 +114,48 @@ class Backend(ABC):
         """The dtype that stands in for `dtype`, if the framework lacks it. Callers check values."""
         return dtype
 
+    def cuda_index(self, array: Array) -> int | None:
+        """The number of the GPU that holds `array`, if one does."""
+        return None
+
     def device_of(self, array: Array) -> str:
+        index = self.cuda_index(array)
+        return "cpu" if index is None else f"cuda:{index}"
+
+    def default_device(self) -> str:
+        """Where `from_numpy` puts arrays."""
         return "cpu"
 
-    def check_device(self, device: Any) -> None:
-        """Raise unless `move` can put arrays on `device`."""
-        require_cpu(device, self.name)
+    def check_device(self, device: Any) -> str:
+        """The name that `device_of` gives to `device`. Raises unless arrays can be put there."""
+        if str(device) != "cpu":
+            raise BackendUnavailableError(
+                f"{self.name} has no arrays on the device {str(device)!r}",
+                "Name a framework that has: torch, jax, tensorflow or cupy.",
+            )
+        return "cpu"
+
+    def on(self, device: str) -> AbstractContextManager[Any]:
+        """A scope in which the framework makes its arrays on `device`, if it has such scopes."""
+        return nullcontext()
 
     def move(self, array: Array, device: Any, non_blocking: bool) -> Array:
+        """`array` on a device that `check_device` named; itself if it is there."""
         return array
+
+    def is_immutable(self, array: Array) -> bool:
+        """Whether other frameworks must not write to an array on a GPU."""
+        return not self.writes_in_place
+
+    def to_dlpack(self, array: Array) -> Any:
+        """An unversioned capsule of the values, whose kernels are at least queued."""
+        raise NotImplementedError
+
+    def from_dlpack(self, span: Span) -> Array:
+        raise NotImplementedError
+
+    def copier(self, device: str) -> Copier:
+        return Copier(self, device)
 
     def pin(self, array: Array) -> Array:
         """`array` in page-locked memory, if the framework has such a thing."""
@@ -131,6 +172,7 @@ class Backend(ABC):
             or self.split_ragged(array)
             or self.has_gradient(array)
             or self.why_not_exported(array)
+            or self.cuda_index(array) is not None
         )
 
     def split_ragged(self, array: Array) -> tuple[Array | list[Array], list[Level]] | None:
@@ -158,6 +200,10 @@ class Backend(ABC):
     def primitives(self, arrays: Iterable[Array]) -> Primitives | None:
         """Operations that work on `arrays` inside the framework; None to work through numpy."""
         return None
+
+    def primitives_on(self, device: str) -> Primitives:
+        """Operations inside a framework that `has_cuda`, on arrays that are on `device`."""
+        raise NotImplementedError
 
     def why_not_exported(self, array: Array) -> str | None:
         """The reason that `to_numpy` has to copy `array`, if it does."""
@@ -229,14 +275,6 @@ def import_framework(module: str, package: str | None = None) -> Any:
         raise BackendUnavailableError(
             f"{module} cannot be imported: {error}", f"Run `pip install {package or module}`."
         ) from error
-
-
-def require_cpu(device: Any, framework: str) -> None:
-    if device is not None and str(device) != "cpu":
-        raise BackendUnavailableError(
-            f"The device {str(device)!r} is not supported",
-            f"Leave device= out, and move the arrays with {framework}.",
-        )
 
 
 def _registered(kind: type[Backend]) -> Backend:

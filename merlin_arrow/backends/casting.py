@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from merlin_arrow.backends.memory import aligned_copy
+from merlin_arrow.backends.primitives import Primitives
+from merlin_arrow.schema import DType
 
 
 def checked_cast(
@@ -42,6 +44,31 @@ def _lost(values: NDArray[Any], cast: NDArray[Any], exact: bool) -> Any:
     # high + 1 is a power of two, so it is exact as a float where high may not be.
     inside = (wide >= float(low)) & (wide < float(high + 1))
     return ~inside | (wide != np.trunc(wide)) | (wide.astype(integers.dtype) != integers)
+
+
+def kept_by_cast(
+    ops: Primitives, values: Any, cast: Any, old: DType, new: DType, exact: bool
+) -> Any:
+    """True where `checked_cast` would accept `cast`, worked out by the framework. None if always.
+
+    Unsigned integers are only compared for equality, which is all that torch can do with them.
+    """
+    if holds_all(new.storage, old.storage):
+        return None
+    if old.is_float and new.is_float and not exact:
+        return ops.is_finite(cast) | ~ops.is_finite(values)
+    same = ops.cast(cast, old) == values
+    if old.is_float and new.is_float:
+        return same | (values != values)
+    if old.is_float or new.is_float:
+        # Out of range, a float may become the very integer that it was rounded from.
+        floats, kind, integers = (values, old, new) if old.is_float else (cast, new, old)
+        floats = floats if kind.name == "float64" else ops.cast(floats, DType("float32"))
+        low, high = _bounds(integers.storage)
+        return same & (floats >= float(low)) & (floats < float(high + 1))
+    if (old.kind == "int") == (new.kind == "int"):
+        return same
+    return same & ((values if old.kind == "int" else cast) >= 0)
 
 
 def _bounds(dtype: np.dtype[Any]) -> tuple[int, int]:

@@ -3,23 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache, cached_property
 from itertools import tee
 from operator import attrgetter, itemgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from merlin_arrow.backends import cuda
 from merlin_arrow.backends.base import Array, Backend, HostArray
+from merlin_arrow.backends.copiers import Copier
 from merlin_arrow.backends.memory import ALIGNMENT
-from merlin_arrow.backends.primitives import Primitives
-from merlin_arrow.errors import BackendUnavailableError, ConversionError
+from merlin_arrow.backends.primitives import Primitives, Scope
+from merlin_arrow.errors import ConversionError
 from merlin_arrow.schema import DType
+
+if TYPE_CHECKING:
+    from merlin_arrow.backends.spans import Span
 
 
 class JaxPrimitives(Primitives):
-    def __init__(self, jax: Any) -> None:
-        super().__init__(jax.numpy)
+    def __init__(self, jax: Any, scope: Scope | None = None) -> None:
+        super().__init__(jax.numpy, scope)
         self._jax = jax
 
     def _known(self, array: Array) -> Array:
@@ -54,10 +60,35 @@ class JaxPrimitives(Primitives):
         return True
 
 
+class JaxCopier(Copier):
+    # JAX compiles a cut for each shape, so there must be few shapes.
+    most_batches = 64
+    takes_ragged = False
+
+    def __init__(self, backend: Backend, device: str) -> None:
+        super().__init__(backend, device)
+        self._x64 = backend.lib.config.jax_enable_x64  # which may be set for this thread alone
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        with super().working(), self.backend.lib.enable_x64(self._x64):
+            yield
+
+    def split(self, array: Array, lengths: list[int]) -> Sequence[Array]:
+        parts: Sequence[Array] = _even_split(self.backend.lib)(array, len(lengths))
+        return parts
+
+
+@cache
+def _even_split(jax: Any) -> Any:
+    return jax.jit(lambda array, count: jax.numpy.split(array, count), static_argnums=1)
+
+
 class JaxBackend(Backend):
     name = module = "jax"
     alignment = ALIGNMENT
     writes_in_place = False
+    has_cuda = True
     narrowing_remedy = (
         'Turn on 64-bit types with jax.config.update("jax_enable_x64", True), or JAX_ENABLE_X64=1.'
     )
@@ -84,16 +115,67 @@ class JaxBackend(Backend):
         if self.narrowed(dtype) != dtype:
             raise ConversionError(f"jax has no {dtype} while x64 is off", self.narrowing_remedy)
 
-    def check_device(self, device: Any) -> None:
-        super().check_device(device)
-        if device is not None and self.lib.default_backend() != "cpu":
-            raise BackendUnavailableError(
-                "JAX arrays are made on JAX's default device, which is not the CPU here",
-                "Leave device= out, or set JAX_PLATFORMS=cpu.",
-            )
+    @cached_property
+    def _gpus(self) -> dict[int, Any]:
+        """By the numbers that CUDA gives them."""
+        try:
+            return {gpu.local_hardware_id: gpu for gpu in self.lib.local_devices(backend="cuda")}
+        except RuntimeError:  # JAX has no such backend
+            return {}
+
+    def _device(self, name: str) -> Any:
+        index = cuda.index_in(name)
+        return self.lib.local_devices(backend="cpu")[0] if index is None else self._gpus[index]
+
+    def _name(self, device: Any) -> str:
+        is_cuda = device in self._gpus.values()
+        return f"cuda:{device.local_hardware_id}" if is_cuda else str(device.platform)
+
+    def default_device(self) -> str:
+        chosen = self.lib.config.jax_default_device  # a device, a platform's name, or None
+        if isinstance(chosen, str | None):
+            chosen = self.lib.local_devices(backend=chosen)[0]
+        return self._name(chosen)
+
+    def check_device(self, device: Any) -> str:
+        name = self._name(device) if isinstance(device, self.lib.Device) else device
+        default = self.default_device()
+        index = cuda.index_in(name, int(default[5:]) if default.startswith("cuda:") else 0)
+        if index is None:
+            return "cpu"
+        if index in self._gpus:
+            return f"cuda:{index}"
+        raise cuda.missing(self.name, name, len(self._gpus))
+
+    def on(self, device: str) -> AbstractContextManager[Any]:
+        scope: AbstractContextManager[Any] = self.lib.default_device(self._device(device))
+        return scope
+
+    def move(self, array: Array, device: Any, non_blocking: bool) -> Array:
+        # An array that is not committed would go back to the default device when it is used.
+        is_there = self.device_of(array) == device and (not self._gpus or array.committed)
+        return array if is_there else self.lib.device_put(array, self._device(device))
+
+    def cuda_index(self, array: Array) -> int | None:
+        if not self._gpus or not (name := self.device_of(array)).startswith("cuda:"):
+            return None
+        return cuda.index_in(name)
 
     def device_of(self, array: Array) -> str:
-        return "traced" if self.has_gradient(array) else str(next(iter(array.devices())).platform)
+        if self.has_gradient(array):
+            return "traced"
+        first, *others = array.devices()
+        return str(first.platform) if others or not self._gpus else self._name(first)
+
+    def to_dlpack(self, array: Array) -> Any:
+        return array.block_until_ready().__dlpack__()
+
+    def from_dlpack(self, span: Span) -> Array:
+        self._refuse_narrowing(span.dtype)
+        return self.lib.dlpack.from_dlpack(span)
+
+    def copier(self, device: str) -> Copier:
+        return JaxCopier(self, device)
 
     def has_gradient(self, array: Array) -> bool:
         return isinstance(array, self.lib.core.Tracer)
@@ -106,8 +188,15 @@ class JaxBackend(Backend):
 
     def primitives(self, arrays: Iterable[Array]) -> Primitives | None:
         # Outside a trace JAX compiles each operation anew for each shape; numpy is far quicker.
-        on_host = all(self.device_of(array) == "cpu" for array in arrays)
-        return None if on_host else JaxPrimitives(self.lib)
+        devices = set(map(self.device_of, arrays))
+        if devices <= {"cpu"} and not (self._gpus and devices):
+            return None
+        device = devices.pop()
+        is_named = not devices and device.startswith(("cpu", "cuda"))
+        return self.primitives_on(device) if is_named else JaxPrimitives(self.lib)
+
+    def primitives_on(self, device: str) -> Primitives:
+        return JaxPrimitives(self.lib, lambda: self.on(device))
 
     @cached_property
     def _put_all(self) -> Any:

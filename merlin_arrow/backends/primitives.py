@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from merlin_arrow.backends.base import Array, HostArray
 from merlin_arrow.schema import DType
+
+T = TypeVar("T")
+Scope = Callable[[], AbstractContextManager[Any]]
 
 
 class Placement(NamedTuple):
@@ -26,8 +30,19 @@ class Primitives:
     what they spell differently.
     """
 
-    def __init__(self, xp: Any) -> None:
-        self.xp = xp
+    def __init__(self, xp: Any, scope: Scope | None = None) -> None:
+        self.xp, self.scope = xp, scope
+
+    def run(self, operation: Callable[..., T], *arguments: Any) -> T:
+        """`operation(self, *arguments)`, with new arrays made on the device that this is for."""
+        if self.scope is None:
+            return operation(self, *arguments)
+        with self.scope():
+            return operation(self, *arguments)
+
+    def to_host(self, array: Array) -> HostArray:
+        """Offsets, indices or a mask in numpy, copied if they are on a GPU."""
+        return np.asarray(array)
 
     def length(self, array: Array) -> Any:
         return array.shape[0]
@@ -78,6 +93,10 @@ class Primitives:
 
     def copy(self, array: Array) -> Array:
         return self.xp.copy(array)
+
+    def compact(self, array: Array) -> Array:
+        """A copy that is contiguous, whatever the strides of `array`."""
+        return self.copy(array)
 
     def trues(self, shape: Sequence[Any], like: Array) -> Array:
         return self.xp.ones(tuple(shape), dtype=bool)

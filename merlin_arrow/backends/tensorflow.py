@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 
+from merlin_arrow.backends import cuda
 from merlin_arrow.backends.base import Array, Backend, HostArray, Level
+from merlin_arrow.backends.copiers import Copier
 from merlin_arrow.backends.memory import ALIGNMENT, aligned_copy
 from merlin_arrow.backends.primitives import Primitives
 from merlin_arrow.errors import ConversionError
 from merlin_arrow.schema import DType
+
+if TYPE_CHECKING:
+    from merlin_arrow.backends.spans import Span
 
 
 class TensorFlowPrimitives(Primitives):
@@ -63,6 +69,12 @@ class TensorFlowPrimitives(Primitives):
         return True
 
 
+class TensorFlowCopier(Copier):
+    def split(self, array: Array, lengths: list[int]) -> Sequence[Array]:
+        parts: Sequence[Array] = self.backend.lib.split(array, np.array(lengths, np.int64))
+        return parts
+
+
 class TensorFlowBackend(Backend):
     name = module = "tensorflow"
     # TensorFlow imports a misaligned tensor, then aborts the process on the first operation.
@@ -70,6 +82,7 @@ class TensorFlowBackend(Backend):
     writes_in_place = False
     has_strings = True
     has_ragged = True
+    has_cuda = True
 
     def owns(self, array: Any) -> bool:
         tf = self.lib
@@ -122,6 +135,57 @@ class TensorFlowBackend(Backend):
             host = np.asarray(SimpleNamespace(__array_interface__=interface, owner=host))
         return self._from_dlpack(host.__dlpack__())
 
+    @cached_property
+    def _gpus(self) -> list[Any]:
+        return list(self.lib.config.list_physical_devices("GPU"))
+
+    def cuda_index(self, array: Array) -> int | None:
+        if not self._gpus or self.lib.is_symbolic_tensor(array):
+            return None
+        _, is_gpu, index = array.device.rpartition("GPU:")
+        return int(index) if is_gpu else None
+
+    def check_device(self, device: Any) -> str:
+        if (index := cuda.index_in(device)) is None:
+            return "cpu"
+        if index >= (count := len(self.lib.config.list_logical_devices("GPU"))):
+            raise cuda.missing(self.name, device, count)
+        return f"cuda:{index}"
+
+    def on(self, device: str) -> AbstractContextManager[Any]:
+        index = cuda.index_in(device)
+        scope: AbstractContextManager[Any] = self.lib.device(
+            "/CPU:0" if index is None else f"/GPU:{index}"
+        )
+        return scope
+
+    def move(self, array: Array, device: Any, non_blocking: bool) -> Array:
+        if self.device_of(array) == device:
+            return array
+        with self.on(device):
+            return self.lib.identity(array)
+
+    def _require_cuda_numbering(self) -> None:
+        config = self.lib.config
+        visible = config.get_visible_devices("GPU")
+        is_split = len(config.list_logical_devices("GPU")) != len(visible)
+        if is_split or visible != self._gpus[: len(visible)]:
+            raise ConversionError(
+                "TensorFlow numbers the GPUs otherwise than CUDA, so they cannot share memory",
+                "Choose GPUs with CUDA_VISIBLE_DEVICES, not tf.config, or pass device='cpu'.",
+            )
+
+    def to_dlpack(self, array: Array) -> Any:
+        self._require_cuda_numbering()
+        return self.lib.experimental.dlpack.to_dlpack(self.lib.convert_to_tensor(array))
+
+    def from_dlpack(self, span: Span) -> Array:
+        self._require_cuda_numbering()
+        return self._from_dlpack(span.__dlpack__())
+
+    def copier(self, device: str) -> Copier:
+        return TensorFlowCopier(self, device)
+
     def native_dtype(self, dtype: DType) -> Any:
         is_text = dtype.kind in ("string", "binary")
         return self.lib.string if is_text else super().native_dtype(dtype)
@@ -141,11 +205,17 @@ class TensorFlowBackend(Backend):
         return self.lib.stop_gradient(array)
 
     def primitives(self, arrays: Iterable[Array]) -> Primitives | None:
+        if self._gpus and self.lib.executing_eagerly() and (arrays := list(arrays)):
+            # Left to itself, TensorFlow would run every operation on the first GPU.
+            return self.primitives_on(self.device_of(arrays[0]))
         # An eager operation costs as much as fifty of numpy's, but a tape may be watching floats.
         on_host = self.lib.executing_eagerly() and all(
             "CPU" in array.device and not array.dtype.is_floating for array in arrays
         )
         return None if on_host else TensorFlowPrimitives(self.lib)
+
+    def primitives_on(self, device: str) -> Primitives:
+        return TensorFlowPrimitives(self.lib, lambda: self.on(device))
 
     def adopt_dense(self, blocks: Sequence[HostArray]) -> list[Iterator[Array]]:
         return [

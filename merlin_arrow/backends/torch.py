@@ -3,15 +3,24 @@
 from __future__ import annotations
 
 import re
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from contextlib import contextmanager
+from functools import cache
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from merlin_arrow.backends.base import Array, Backend, HostArray, Level
+from merlin_arrow.backends.copiers import Copier, PackingCopier
 from merlin_arrow.backends.primitives import Primitives
 from merlin_arrow.errors import BackendUnavailableError, ConversionError
 from merlin_arrow.schema import DType
+
+if TYPE_CHECKING:
+    from merlin_arrow.backends.spans import Span
+
+_CHUNKS_IN_USE = 2
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -26,6 +35,9 @@ def constant(function: Function) -> Function:
 
 
 class TorchPrimitives(Primitives):
+    def to_host(self, array: Array) -> HostArray:
+        return np.asarray(array.cpu())
+
     def constant(self, host: HostArray | list[int], like: Array) -> Array:
         return self.xp.tensor(host, device=None if like is None else like.device)
 
@@ -39,8 +51,21 @@ class TorchPrimitives(Primitives):
         return array.repeat_interleave(counts)
 
     def take(self, array: Array, indices: Array) -> Array:
+        if array.dtype.is_signed:
+            return array.index_select(0, indices)
         # index_select is faster, but has no kernels for the wide unsigned types.
-        return array.index_select(0, indices) if array.dtype.is_signed else array[indices]
+        return self._signed(array)[indices].view(array.dtype) if array.is_cuda else array[indices]
+
+    def where(self, keep: Array, array: Array, other: Any) -> Array:
+        if array.dtype.is_signed or not array.is_cuda:
+            return super().where(keep, array, other)
+        choices = map(self._signed, (array, self.full((), other, array)))
+        return self.xp.where(keep, *choices).view(array.dtype)
+
+    def _signed(self, array: Array) -> Array:
+        """The same bits as a type for which CUDA has every kernel."""
+        size = array.element_size()
+        return array if size == 1 else array.view(getattr(self.xp, f"int{8 * size}"))
 
     def cast(self, array: Array, dtype: DType) -> Array:
         name = dtype.storage.name if dtype.kind == "temporal" else dtype.name
@@ -48,6 +73,9 @@ class TorchPrimitives(Primitives):
 
     def copy(self, array: Array) -> Array:
         return array.clone()
+
+    def compact(self, array: Array) -> Array:
+        return array.clone(memory_format=self.xp.contiguous_format)
 
     def trues(self, shape: Sequence[Any], like: Array) -> Array:
         return self.xp.ones(tuple(shape), dtype=self.xp.bool, device=like.device)
@@ -75,17 +103,78 @@ def _is_traced(torch: Any, array: Array) -> bool:
     return bool(torch.compiler.is_compiling() or array.is_meta)
 
 
+class TorchCopier(PackingCopier):
+    def staging(self, size: int) -> Any:
+        return self.backend.lib.empty(size, dtype=self.backend.lib.uint8, device="cpu")
+
+    def upload(self, staging: Any) -> Array:
+        return staging.to(self.device)
+
+    def typed(self, part: Array, dtype: np.dtype[Any]) -> Array:
+        return part.view(getattr(self.backend.lib, dtype.name))
+
+    def split(self, array: Array, lengths: list[int]) -> Sequence[Array]:
+        # Unlike views, these parts count their edits apart: editing one batch does not break the
+        # backward pass of another. That is only unsafe if `array` itself is edited.
+        parts: Sequence[Array] = array.unsafe_split_with_sizes(lengths)
+        return parts
+
+
+class TorchCudaCopier(TorchCopier):
+    def __init__(self, backend: Backend, device: str) -> None:
+        super().__init__(backend, device)
+        self._starts: deque[Any] = deque()
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        torch = self.backend.lib
+        stream = _side_stream(torch, self.device)
+        with torch.cuda.device(self.device), torch.cuda.stream(stream):
+            yield
+            stream.synchronize()
+
+    def staging(self, size: int) -> Any:
+        torch = self.backend.lib
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+    def upload(self, staging: Any) -> Array:
+        # torch's pool of pinned memory keeps a block from reuse until its copy is done.
+        return staging.to(self.device, non_blocking=True)
+
+    def guarded(self, arrays: Sequence[Array], batches: Iterator[Array]) -> Iterator[Array]:
+        torch, told = self.backend.lib, None
+        device = torch.device(self.device)
+        # Memory is free only once the GPU is done with it, so the host must not run far ahead.
+        self._starts.append(torch.cuda.current_stream(device).record_event())
+        if len(self._starts) > _CHUNKS_IN_USE:
+            self._starts.popleft().synchronize()
+        for batch in batches:
+            stream = torch.cuda.current_stream(device)
+            if stream.cuda_stream != told:
+                told = stream.cuda_stream
+                for array in arrays:
+                    array.record_stream(stream)
+            yield batch
+
+
+@cache
+def _side_stream(torch: Any, device: str) -> Any:
+    """One for each device, because torch's allocator keeps freed memory by stream."""
+    return torch.cuda.Stream(device)
+
+
 class TorchBackend(Backend):
     name = module = "torch"
     takes_strides = True
     has_ragged = True
+    has_cuda = True
 
     def owns(self, array: Any) -> bool:
         return isinstance(array, self.lib.Tensor)
 
     def to_numpy(self, array: Array) -> HostArray:
-        if not array.is_cpu:
-            raise ConversionError(f"The tensor is on {array.device}", "Move it with .to('cpu').")
+        if array.is_meta:
+            raise ConversionError("The tensor is on meta, and so has no values")
         # Not DLPack, which loses the sign of a negated view and lets resize_ free the memory.
         if array.dtype == self.lib.bfloat16:
             bits = array.detach().resolve_neg().view(self.lib.int16)
@@ -94,6 +183,8 @@ class TorchBackend(Backend):
         return host
 
     def why_not_exported(self, array: Array) -> str | None:
+        if not (array.is_cpu or array.is_cuda):
+            return f"it is on {array.device}"
         return "it is a lazily negated view" if array.is_neg() else None
 
     def from_numpy(self, host: HostArray) -> Array:
@@ -137,11 +228,11 @@ class TorchBackend(Backend):
             return f"it has {rank} levels of offsets, and torch's jagged tensors have one"
         return super().why_not_ragged(dtype, rank)
 
-    def check_device(self, device: Any) -> None:
-        if device is None or str(device) == "cpu":
-            return
+    def check_device(self, device: Any) -> str:
+        if str(device) == "cpu":
+            return "cpu"
         try:
-            self.lib.empty(0, device=device)
+            return str(self.lib.empty(0, device=device).device)
         except (RuntimeError, AssertionError, ImportError) as error:
             reason = str(error).partition("\n")[0].rstrip(".")
             raise BackendUnavailableError(
@@ -149,7 +240,21 @@ class TorchBackend(Backend):
             ) from error
 
     def move(self, array: Array, device: Any, non_blocking: bool) -> Array:
-        return array.to(device, non_blocking=non_blocking)
+        # A copy to the host must be over before numpy or Arrow, which know no streams, can see it.
+        return array.to(device, non_blocking=non_blocking and device != "cpu")
+
+    def cuda_index(self, array: Array) -> int | None:
+        return int(array.device.index) if array.is_cuda else None
+
+    def to_dlpack(self, array: Array) -> Any:
+        # Unlike __dlpack__, this takes tensors from a device that is not the current one.
+        return self.lib.utils.dlpack.to_dlpack(array.detach().resolve_neg())
+
+    def from_dlpack(self, span: Span) -> Array:
+        return self.lib.from_dlpack(span.__dlpack__())
+
+    def copier(self, device: str) -> Copier:
+        return (TorchCudaCopier if device.startswith("cuda") else TorchCopier)(self, device)
 
     def pin(self, array: Array) -> Array:
         # As in torch's DataLoader, there is nothing to do without an accelerator.
@@ -159,7 +264,12 @@ class TorchBackend(Backend):
         return DType(str(array.dtype).removeprefix("torch."))
 
     def is_plain(self, array: Array) -> bool:
-        return bool(array.is_cpu and not array.is_nested and super().is_plain(array))
+        return bool(
+            array.is_cpu
+            and array.layout == self.lib.strided
+            and not (array.is_nested or array.requires_grad or array.is_neg())
+            and not self.is_traced(array)
+        )
 
     def device_of(self, array: Array) -> str:
         return str(array.device)
@@ -171,6 +281,9 @@ class TorchBackend(Backend):
         return array.detach()
 
     def primitives(self, arrays: Iterable[Array]) -> Primitives:
+        return TorchPrimitives(self.lib)
+
+    def primitives_on(self, device: str) -> Primitives:
         return TorchPrimitives(self.lib)
 
     def adopt_dense(self, blocks: Sequence[HostArray]) -> list[Iterator[Array]]:

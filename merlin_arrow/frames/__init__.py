@@ -7,6 +7,12 @@ from merlin_arrow.table.construct import DICT_CHECKS
 from merlin_arrow.table.leaves import UNWRAPPERS
 
 
+def _unwrap_cudf(data: Any) -> Any:
+    from merlin_arrow.frames.cudf import unwrap
+
+    return unwrap(data)
+
+
 def _unwrap_merlin(data: Any) -> Any:
     """Merlin's TensorTable, or one of its columns."""
     if hasattr(data, "offsets"):
@@ -14,5 +20,6 @@ def _unwrap_merlin(data: Any) -> Any:
     return dict(data.items()) if hasattr(data, "column_type") else data
 
 
-UNWRAPPERS.update(pandas=pandas.unwrap, polars=polars.unwrap, merlin=_unwrap_merlin)
+UNWRAPPERS.update(pandas=pandas.unwrap, polars=polars.unwrap, cudf=_unwrap_cudf)
+UNWRAPPERS.update(merlin=_unwrap_merlin)
 DICT_CHECKS.append(pandas.check_alignment)

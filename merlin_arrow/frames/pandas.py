@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -19,32 +19,35 @@ from merlin_arrow.table.rows import Cells, Fields
 from merlin_arrow.table.table import Table
 from merlin_arrow.table.transfer import refused_copy
 
+Values = Callable[[Any, Any], Any]
+
 
 def unwrap(data: Any) -> Any:
     """A frame as a dict, with its index if that has a name; a series or index as an array."""
     pd = sys.modules["pandas"]
     if isinstance(data, pd.DataFrame):
-        return _columns(data)
+        return columns_of(pd, data, _values)
     if isinstance(data, pd.MultiIndex):
-        return _columns(data.to_frame(index=False))
+        return columns_of(pd, data.to_frame(index=False), _values)
     if isinstance(data, pd.Series | pd.Index | pd.api.extensions.ExtensionArray):
         return _values(pd, data.copy(deep=False) if isinstance(data, pd.Series) else data)
     return data
 
 
-def _columns(frame: Any) -> dict[str, Any]:
-    pd, columns = sys.modules["pandas"], Fields()
+def columns_of(pd: Any, frame: Any, values: Values) -> dict[str, Any]:
+    """For a frame of pandas, or of a library `pd` that follows it."""
+    columns = Fields()
     for label, series in frame.items():
         name = ".".join(filter(None, map(str, label))) if isinstance(label, tuple) else str(label)
         if name in columns:
             raise SchemaError(f"Two columns are named {name!r}", "Rename one of them.")
-        columns[name] = _named_values(pd, series, name)
+        columns[name] = _named_values(pd, series, name, values)
     for level, label in enumerate(frame.index.names):
         if label is None:
             continue
         index, name = frame.index.get_level_values(level), str(label)
         if name not in columns:
-            columns[name] = _named_values(pd, index, name)
+            columns[name] = _named_values(pd, index, name, values)
         elif label not in frame or not index.equals(pd.Index(frame[label])):
             raise SchemaError(
                 f"The index and a column are both named {name!r}, but differ", "Rename one of them."
@@ -52,9 +55,9 @@ def _columns(frame: Any) -> dict[str, Any]:
     return columns
 
 
-def _named_values(pd: Any, series: Any, name: str) -> Any:
+def _named_values(pd: Any, series: Any, name: str, values: Values) -> Any:
     try:
-        return _values(pd, series)
+        return values(pd, series)
     except ConversionError as error:
         error.place = f"column {name!r}"
         raise

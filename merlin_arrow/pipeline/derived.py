@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from merlin_arrow.backends import HostArray
+from merlin_arrow.backends import HostArray, cuda
 from merlin_arrow.io import ParquetSource, Piece
 from merlin_arrow.pipeline import passes
 from merlin_arrow.pipeline.batching import joined
@@ -18,6 +18,7 @@ from merlin_arrow.pipeline.inputs.base import ComputedInput, Reading
 from merlin_arrow.pipeline.inputs.files import FileInput
 from merlin_arrow.pipeline.inputs.filtered import FilteredInput
 from merlin_arrow.pipeline.inputs.memory import MemoryInput
+from merlin_arrow.pipeline.inputs.resident import ResidentInput
 from merlin_arrow.pipeline.inputs.synthetic import empty_table
 from merlin_arrow.pipeline.plan import Plan
 from merlin_arrow.schema import Schema
@@ -36,6 +37,13 @@ def in_order(plan: Plan) -> Plan:
         batch_size=None,
         drop_last=False,
     )
+
+
+def resident(cached: Plan, device: Any) -> Plan:
+    """A plan that reads a cache, whose loaders are to keep its rows on `device`."""
+    if device is None or cuda.index_in(device) is None:
+        return cached
+    return replace(cached, input=ResidentInput(cached.input, str(device)))
 
 
 def _regrouped(tables: Iterable[Table], sizes: Iterable[int]) -> Iterator[Table]:

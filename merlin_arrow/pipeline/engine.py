@@ -91,9 +91,9 @@ class Run:
             _wait(self._blocks[0].submitted())
             yield self._blocks.popleft().table.pop()
 
-    def mapped(self, works: Iterator[Callable[[], T]]) -> Iterator[T]:
-        """The results of `works` in order, a few of which run ahead on the threads."""
-        ahead = self._plan.prefetch and self._plan.thread_count
+    def mapped(self, works: Iterator[Callable[[], T]], ahead: int = 0) -> Iterator[T]:
+        """The results of `works` in order, of which `ahead`, or one a thread, run ahead."""
+        ahead = self._plan.prefetch and (ahead or self._plan.thread_count)
         pending: deque[tuple[Task, list[T]]] = deque()
         while True:
             for work in islice(works, ahead + 1 - len(pending)):

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from merlin_arrow.backends import NUMPY, Array, get_backend
-from merlin_arrow.backends.base import require_cpu
 from merlin_arrow.errors import DataError, StateError
 from merlin_arrow.pipeline import passes, shares
 from merlin_arrow.pipeline.batching import Batches, dicts, tensor_batches
 from merlin_arrow.pipeline.engine import Run, load_kernels
+from merlin_arrow.pipeline.feed import Feed, loader_device
 from merlin_arrow.pipeline.iteration import Count, Iteration
 from merlin_arrow.pipeline.plan import Plan
 from merlin_arrow.pipeline.progress import Position, Progress, from_state, to_state
@@ -64,8 +64,7 @@ class Loader:
         self._plan, self._size, self._progress = plan, plan.batch_size, Progress()
         self._count: Count | None = Count()  # None while a wrapper, which reads ahead, iterates
         self._backend = get_backend(backend)
-        self._backend.check_device(device)
-        require_cpu(device, backend)
+        self._device = loader_device(plan, self._backend, device)
         self._labels = None if label is None else plan.schema.lookup(listed(label))
         self._label_name = label if isinstance(label, str) and not isinstance(label, Tags) else None
         self._options: dict[str, Any] = {
@@ -209,6 +208,8 @@ class Loader:
 
         if self._backend.name != "tensorflow":
             raise ValueError('as_tf_dataset needs .loader("tensorflow").')
+        if self._device is not None:
+            raise ValueError("tf.data works on the CPU. Leave out device=, or iterate the loader.")
         self._count, plan = None, self._plan
         is_known = plan.is_counted and not plan.is_endless
         return to_dataset(self, self._steps(self._following()) if is_known else None)
@@ -218,6 +219,11 @@ class Loader:
     ) -> Iterator[Any]:
         """Every `lanes`th batch from `lane`; if `is_flat`, as numpy arrays that `packed` takes."""
         plan, self._count = self._plan, None
+        if token is not None and self._device is not None:
+            raise ValueError(
+                f"DataLoader's workers cannot make batches on {self._device}. "
+                "Use no workers: the loader has its own threads."
+            )
         if lanes > 1 and plan.is_stream:
             raise ValueError("Each worker would run the generator. Use no workers, or .cache().")
         if lanes > 1 and not plan.threads:
@@ -262,7 +268,8 @@ class Loader:
         vars(self).update(state, _live=weakref.WeakSet())
 
     def __repr__(self) -> str:
-        return f"<Loader of {self._backend.name} batches of {self._size:,} rows>"
+        place = f" on {self._device}" if self._device else ""
+        return f"<Loader of {self._backend.name} batches of {self._size:,} rows{place}>"
 
     def _tensor_plan(self) -> TensorPlan:
         # Made anew for each use, because JAX's x64 setting may change between epochs.
@@ -303,6 +310,20 @@ class Loader:
         def finish(table: Table) -> Table:
             return Table(map(narrowed, tensors.apply(dict(table.items())), dtypes), schema)
 
+        feed = None
+        if self._device is not None:
+            names = tuple(plan.schema.column_names)
+            form = backend.name, names, repr((self._options, self._labels)), tuple(map(str, dtypes))
+            feed = Feed(backend, self._device, tensors.outputs, finish, form)
+
+        def one_pass(cut: Cut, epoch: int) -> tuple[Run, Iterator[Any]]:
+            if feed:
+                run, chunks = feed.epoch(plan, cut, epoch)
+                return run, chain.from_iterable(map(self._assembled, chunks, repeat(packings)))
+            run = passes.start(plan, epoch, cut.ranges, finish)
+            whole = passes.batches(plan, run, cut, epoch, finish)
+            return run, chain.from_iterable(map(handed_over, whole))
+
         def handed_over(batches: Batches) -> Iterator[Any]:
             holder = NUMPY if is_flat else backend
             streams = tensor_batches(batches.table, tensors.outputs, holder, batches.size)
@@ -318,9 +339,7 @@ class Loader:
                     or not plan.is_endless
                     or not len(self._cut(Position()).ranges)
                 ):
-                    run = passes.start(plan, epoch, cut.ranges, finish)
-                    whole = passes.batches(plan, run, cut, epoch, finish)
-                    yield run, chain.from_iterable(map(handed_over, whole))
+                    yield one_pass(cut, epoch)
                 if not plan.is_endless:
                     return
                 lane = (lane - self._steps(position)) % lanes if lanes > 1 else 0

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from merlin_arrow.backends import HostArray
+from merlin_arrow.backends import HostArray, Primitives
 from merlin_arrow.backends.numpy import HOST
 from merlin_arrow.schema import ColumnSchema, Dimension, DType, Parent
 from merlin_arrow.schema.arrow import RAGGED_TYPES, tensor_shape
@@ -16,13 +17,16 @@ from merlin_arrow.schema.formats.arrow_field import annotated
 from merlin_arrow.table.arrow_import import check_order, fixed_lists, reorder_tensors
 from merlin_arrow.table.layout import OWN, Layout, items
 
-_INT32_MAX = 2**31 - 1
+INT32_MAX = 2**31 - 1
 
 
-class _Leaf:
+class Descent:
     """What is left of a column on the way down from its root."""
 
-    def __init__(self, schema: ColumnSchema, layout: Layout, depth: int = 0, level: int = 0):
+    def __init__(
+        self, ops: Primitives, schema: ColumnSchema, layout: Layout, depth: int = 0, level: int = 0
+    ):
+        self.ops = ops
         self.schema, self.layout, self.depth, self.level = schema, layout, depth, level
         parents = schema.parents[level:]
         self.record: Parent | None = parents[0] if parents and parents[0].depth == depth else None
@@ -30,10 +34,15 @@ class _Leaf:
         self.dim: Dimension | None = next(iter(schema.shape.dims[depth + 1 :]), None)
         self.present = layout.validity.get((0, len(parents) - 1 if self.record else OWN))
 
-    def inside(self) -> _Leaf:
+    def inside(self) -> Descent:
         if self.record:
-            return _Leaf(self.schema, self.layout, self.depth, self.level + 1)
-        return _Leaf(self.schema, items(HOST, self.layout), self.depth + 1, self.level)
+            return Descent(self.ops, self.schema, self.layout, self.depth, self.level + 1)
+        child = items(self.ops, self.layout)
+        return Descent(self.ops, self.schema, child, self.depth + 1, self.level)
+
+
+Build = Callable[[list[Descent], pa.DataType | None], Any]
+"""Makes an array of some leaves, in the flavours of a type. It has a `type` and a `null_count`."""
 
 
 class _NotOneRecord(Exception):
@@ -42,18 +51,20 @@ class _NotOneRecord(Exception):
 
 def export_columns(
     columns: Sequence[tuple[ColumnSchema, Layout]],
+    ops: Primitives = HOST,
+    build: Build | None = None,
 ) -> Iterator[tuple[pa.Field, pa.Array]]:
     """Top-level Arrow columns. Fields that cannot form their record keep their dotted names."""
-    roots: dict[str, list[_Leaf]] = {}
+    roots: dict[str, list[Descent]] = {}
     for schema, layout in columns:
-        roots.setdefault(schema.root, []).append(_Leaf(schema, layout))
+        roots.setdefault(schema.root, []).append(Descent(ops, schema, layout))
     for root, leaves in roots.items():
         origin = leaves[0].schema.origin
         try:
-            array = _build(leaves, None if origin is None else origin.type)
+            array = (build or _build)(leaves, None if origin is None else origin.type)
         except _NotOneRecord:
             loose = [(leaf.schema.evolve(parents=(), origin=None), leaf.layout) for leaf in leaves]
-            yield from export_columns(loose)
+            yield from export_columns(loose, ops, build)
         else:
             field = _field(origin, root, array).with_name(root)
             yield annotated(field, [leaf.schema for leaf in leaves]), array
@@ -77,18 +88,16 @@ def _field(like: pa.Field | None, name: str, array: pa.Array) -> pa.Field:
     return like.with_type(array.type).with_nullable(like.nullable or array.null_count > 0)
 
 
-def _build(leaves: list[_Leaf], like: pa.DataType | None) -> pa.Array:
+def _build(leaves: list[Descent], like: pa.DataType | None) -> pa.Array:
     if isinstance(like, pa.FixedShapeTensorType):
         return _tensors(_build(leaves, None), like)
     if isinstance(like, pa.BaseExtensionType):
         storage = _build(leaves, like.storage_type)
         return like.wrap_array(storage) if storage.type == like.storage_type else storage
-    first = leaves[0]
-    if not all(_agree(first, other) for other in leaves[1:]):
-        raise _NotOneRecord
+    first = agreed(leaves)
     rows, validity = first.layout.rows(HOST), _packed(first.present)
     if first.record:
-        fields, children = zip(*_fields(leaves, like), strict=True)
+        fields, children = zip(*fields_of(leaves, like, _build), strict=True)
         return pa.Array.from_buffers(pa.struct(fields), rows, [validity], children=children)
     if first.dim is None:
         return _values(first.layout.values, first.schema.dtype, validity, like)
@@ -109,9 +118,17 @@ def _build(leaves: list[_Leaf], like: pa.DataType | None) -> pa.Array:
     return pa.Array.from_buffers(kind, rows, buffers, children=[child])
 
 
-def _agree(a: _Leaf, b: _Leaf) -> bool:
+def agreed(leaves: list[Descent]) -> Descent:
+    """The first of `leaves`, if all have the same lists and nulls at this level."""
+    if not all(_agree(leaves[0], other) for other in leaves[1:]):
+        raise _NotOneRecord
+    return leaves[0]
+
+
+def _agree(a: Descent, b: Descent) -> bool:
+    equal = a.ops.xp.array_equal
     masks = [leaf.present for leaf in (a, b) if leaf.present is not None]
-    if masks and not (np.array_equal(*masks) if len(masks) == 2 else masks[0].all()):
+    if masks and not (equal(*masks) if len(masks) == 2 else masks[0].all()):
         return False
     if a.record or b.record:
         return bool(a.record and b.record)
@@ -119,13 +136,15 @@ def _agree(a: _Leaf, b: _Leaf) -> bool:
         return False
     if a.dim.is_fixed:
         return a.dim == b.dim
-    return a.layout.offsets[0] is b.layout.offsets[0] or np.array_equal(
-        a.layout.offsets[0], b.layout.offsets[0]
+    return a.layout.offsets[0] is b.layout.offsets[0] or bool(
+        equal(a.layout.offsets[0], b.layout.offsets[0])
     )
 
 
-def _fields(leaves: list[_Leaf], like: pa.DataType | None) -> Iterator[tuple[pa.Field, pa.Array]]:
-    def name_of(leaf: _Leaf) -> str:
+def fields_of(
+    leaves: list[Descent], like: pa.DataType | None, build: Build
+) -> Iterator[tuple[pa.Field, pa.Array]]:
+    def name_of(leaf: Descent) -> str:
         return leaf.schema.parents[leaf.level].field
 
     names = list(dict.fromkeys(map(name_of, leaves)))
@@ -133,17 +152,17 @@ def _fields(leaves: list[_Leaf], like: pa.DataType | None) -> Iterator[tuple[pa.
     ordered = sorted(leaves, key=lambda leaf: names.index(name_of(leaf)))
     for name, members in groupby(ordered, name_of):
         field = known.get(name)
-        child = _build([leaf.inside() for leaf in members], field and field.type)
+        child = build([leaf.inside() for leaf in members], field and field.type)
         yield _field(field, name, child), child
 
 
 def _ragged(
-    leaf: _Leaf, item: pa.Field, like: pa.DataType | None
+    leaf: Descent, item: pa.Field, like: pa.DataType | None
 ) -> tuple[pa.DataType, list[HostArray]]:
     offsets = leaf.layout.offsets[0]
     if isinstance(like, pa.LargeListViewType):
         return pa.large_list_view(item), [offsets[:-1], np.diff(offsets)]
-    if offsets[-1] > _INT32_MAX:
+    if offsets[-1] > INT32_MAX:
         return pa.large_list(item), [offsets]
     if leaf.is_map and item.type.names == ["key", "value"]:
         key, value = item.type
@@ -164,7 +183,7 @@ def _values(
     values: HostArray | pa.Array, dtype: DType, validity: pa.Buffer | None, like: pa.DataType | None
 ) -> pa.Array:
     if isinstance(values, pa.Array):
-        return _flavoured(values, dtype, like)
+        return flavoured(values, dtype, like)
     if dtype.kind == "bool":
         data = _packed(values)
     else:
@@ -173,12 +192,12 @@ def _values(
     return pa.Array.from_buffers(dtype.arrow, len(values), [validity, data])
 
 
-def _flavoured(values: pa.Array, dtype: DType, like: pa.DataType | None) -> pa.Array:
+def flavoured(values: pa.Array, dtype: DType, like: pa.DataType | None) -> pa.Array:
     flavours = {
         "string": (pa.string(), pa.string_view()),
         "binary": (pa.binary(), pa.binary_view()),
     }
-    fits = like in flavours.get(dtype.name, ()) and values.get_total_buffer_size() <= _INT32_MAX
+    fits = like in flavours.get(dtype.name, ()) and values.get_total_buffer_size() <= INT32_MAX
     return values.cast(like) if fits else values
 
 

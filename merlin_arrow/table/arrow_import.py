@@ -29,10 +29,10 @@ def import_array(array: pa.Array, name: str) -> list[Leaf]:
     """The leaves of `array`, in the order of `infer_columns`. Values are shared if they can be."""
     kind, rows = array.type, len(array)
     if isinstance(kind, pa.DictionaryType | pa.RunEndEncodedType):
-        return _copies(import_array(_decode(array), name), "Arrow holds it encoded")
+        return copies(import_array(_decode(array), name), "Arrow holds it encoded")
     if isinstance(kind, pa.FixedShapeTensorType):
         leaves = import_array(_as_nested_lists(array), name)
-        return _copies(leaves, "its axes are permuted") if kind.permutation else leaves
+        return copies(leaves, "its axes are permuted") if kind.permutation else leaves
     if isinstance(kind, pa.BaseExtensionType):
         return import_array(array.storage, name)
     if not kind.num_fields and (dtype := DType(kind)).is_opaque:
@@ -44,7 +44,7 @@ def import_array(array: pa.Array, name: str) -> list[Leaf]:
     if isinstance(kind, pa.StructType):
         # flatten() slices the fields, and makes them null where the struct is.
         fields = [leaf for child in array.flatten() for leaf in import_array(child, name)]
-        return [_in_record(leaf, present) for leaf in fields]
+        return [in_record(leaf, present) for leaf in fields]
     if isinstance(kind, pa.FixedSizeListType):
         size = kind.list_size
         child = array.values.slice(array.offset * size, rows * size)  # .values ignores the slice
@@ -75,11 +75,11 @@ def _bits(buffer: pa.Buffer, start: int, count: int) -> HostArray:
     return np.unpackbits(packed, bitorder="little")[skip : skip + count].view(np.bool_)
 
 
-def _copies(leaves: list[Leaf], reason: str) -> list[Leaf]:
+def copies(leaves: list[Leaf], reason: str) -> list[Leaf]:
     return [leaf._replace(copied=reason) for leaf in leaves]
 
 
-def _in_record(leaf: Leaf, present: HostArray | None) -> Leaf:
+def in_record(leaf: Leaf, present: HostArray | None) -> Leaf:
     layout = leaf.layout
     if present is not None:
         layout = layout._replace(validity=layout.validity | {(0, leaf.records): present})
@@ -126,7 +126,7 @@ def _lists(
     if isinstance(kind, pa.MapType):
         array = array.view(pa.list_(child.type))
     array.validate(full=True)
-    return offsets, _copies(import_array(array.flatten(), name), "its lists are not back to back")
+    return offsets, copies(import_array(array.flatten(), name), "its lists are not back to back")
 
 
 def check_order(offsets: HostArray, name: str) -> None:

@@ -9,7 +9,7 @@ from typing import Any, SupportsIndex
 import numpy as np
 import pyarrow as pa
 
-from merlin_arrow.backends import NUMPY, Array, Backend, HostArray, Primitives
+from merlin_arrow.backends import NUMPY, Array, Backend, HostArray, Primitives, spans
 from merlin_arrow.backends.numpy import HOST
 from merlin_arrow.errors import ConversionError
 from merlin_arrow.schema import ColumnSchema, Shape
@@ -19,7 +19,11 @@ from merlin_arrow.table.conform import conform, declare
 from merlin_arrow.table.layout import Layout, slice_rows
 from merlin_arrow.table.selection import Indices
 
-_DLPACK_CPU = 1
+
+def refuse_options(options: dict[str, Any]) -> None:
+    """The rule of `__arrow_c_device_array__` for keywords that a producer does not know."""
+    if given := [name for name, value in options.items() if value is not None]:
+        raise NotImplementedError(f"__arrow_c_device_array__ has no options {given}")
 
 
 class Traceable:
@@ -100,6 +104,14 @@ class Column(Traceable):
         return "cpu" if array is None else self.framework.device_of(array)
 
     @property
+    def cuda_index(self) -> int | None:
+        """The number of the GPU that it is on, if it is on one."""
+        values, offsets, masks = self.layout
+        if isinstance(values, pa.Array):
+            values = offsets[0] if offsets else next(iter(masks.values()), None)
+        return None if values is None else self.framework.cuda_index(values)
+
+    @property
     def rows(self) -> Any:
         """`len`, or in a traced function whatever stands for it."""
         values, offsets, _ = self.layout
@@ -122,7 +134,11 @@ class Column(Traceable):
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         dtype = self.schema.dtype
         if self.backend == "torch" and dtype.kind == "uint" and dtype.name != "uint8":
-            return Column.to, (self.to("numpy"), "torch")  # torch cannot unpickle its own
+            return Column.to, (
+                self.to("numpy"),
+                "torch",
+                self.device,
+            )  # torch cannot unpickle its own
         if self.layout.is_opaque:  # of which Arrow would pickle all that it is a slice of
             layout = self.layout._replace(values=pa.concat_arrays([self.values]))
             return Column, (self.schema, layout, self.framework)
@@ -216,6 +232,9 @@ class Column(Traceable):
         `copy=None` shares memory when that is safe, and otherwise copies once. `copy=False`
         raises `CopyError` rather than copy values, and `copy=True` always copies. Leaving a
         framework with gradients attached raises `ConversionError` unless `detach=True`.
+
+        `device` is "cpu", "cuda" or "cuda:1". Without it, a column on a GPU stays there, unless
+        it goes to numpy.
         """
         return self.moved(*transfer.destination(backend, device), copy, detach, non_blocking)
 
@@ -229,45 +248,63 @@ class Column(Traceable):
             return Column(self.schema, Layout(holder.adopt(values)), holder)
         if device is None:
             return self._handed_to(holder, copy, detach)
-        holder.check_device(device)
-        made = self._handed_to(holder, copy, detach)
-        layout = made.layout.map(lambda array: holder.move(array, device, no_wait))
-        if copy is False and layout.values is not made.values:
+        device = holder.check_device(device)
+        if copy is False and not self.layout.is_opaque and self.device != device and len(self):
             raise transfer.refused_copy(self.schema.name, f"it is not on {device}")
-        return Column(made.schema, layout, holder)
+        with holder.on(device):
+            made = self._handed_to(holder, copy, detach, by_host=device == "cpu")
+        return Column(made.schema, transfer.on_device(made.layout, holder, device, no_wait), holder)
 
     def pin_memory(self) -> Column:
         """Torch tensors in page-locked memory, if there is an accelerator to copy them to."""
         return Column(self.schema, self.layout.map(self.framework.pin), self.framework)
 
-    def _handed_to(self, target: Backend, copy: bool | None, detach: bool) -> Column:
+    def _handed_to(
+        self, target: Backend, copy: bool | None, detach: bool, by_host: bool = False
+    ) -> Column:
         source, name, layout = self.framework, self.schema.name, self.layout
         if copy is False and self.copied and len(self):
             raise transfer.refused_copy(name, self.copied)
         if target is source:
             layout = layout.map(source.detach) if detach else layout
             layout = transfer.copied(layout, source, name) if copy else layout
+            if spans.immutable_leases:
+                from merlin_arrow.table.lending import unshared
+
+                layout = unshared(layout, source, name, copy)
             return Column(self.schema, layout, source)
+        schema = transfer.narrowed_schema(self.schema, target)
+        is_on_gpu = source.has_cuda and self.cuda_index is not None
+        if is_on_gpu and target.has_cuda and not by_host:
+            from merlin_arrow.table.lending import Loan
+
+            self.require_no_gradient(detach)
+            loan = Loan(source, target, self.device)
+            return Column(schema, loan.layout(layout, self.schema, copy), target)
         host = self.on_host(detach)
         if not host.is_opaque:
             stored = target.narrowed(self.schema.dtype.storage)
             reason = source.why_not_exported(layout.values)
+            if copy is False and len(self) and (is_on_gpu or target.default_device() != "cpu"):
+                reason = f"it is on {self.device}, and goes to {target.default_device()}"
             if stored != host.values.dtype:
                 reason = f"{target.name} holds it as {stored}"
                 host = transfer.cast_values(host, stored, name, target.narrowing_remedy)
             if reason and copy is False:
                 raise transfer.refused_copy(name, reason)
-        schema = transfer.narrowed_schema(self.schema, target)
         return Column(schema, transfer.from_host(host, target, name, copy), target)
 
     def on_host(self, detach: bool = False) -> Layout:
-        """Numpy views of the layout."""
+        """Numpy views of the layout, or copies of one that is on a GPU."""
+        self.require_no_gradient(detach)
+        return transfer.to_host(self.layout, self.framework)
+
+    def require_no_gradient(self, detach: bool = False) -> None:
         if not (detach or self.layout.is_opaque) and self.framework.has_gradient(self.values):
             raise ConversionError(
                 f"{self.schema.name!r} has gradients attached, which cannot leave {self.backend}",
                 "Pass detach=True to convert the values alone.",
             )
-        return transfer.to_host(self.layout, self.framework)
 
     def exportable(self, copy: bool | None, detach: bool) -> tuple[ColumnSchema, Layout]:
         if copy is None:
@@ -298,6 +335,12 @@ class Column(Traceable):
 
         return to_series(self, copy, detach)
 
+    def to_cudf(self, *, copy: bool | None = None, detach: bool = False) -> Any:
+        """A cuDF series, with the dtypes of `Table.to_cudf`."""
+        from merlin_arrow.frames.cudf import to_series
+
+        return to_series(self, copy, detach)
+
     def to_pylist(self) -> list[Any]:
         """The rows as Python objects, with None for nulls."""
         rows: list[Any] = self.to_arrow(detach=True).to_pylist()
@@ -309,6 +352,16 @@ class Column(Traceable):
     def __arrow_c_array__(self, requested_schema: Any = None) -> tuple[Any, Any]:
         field, array = self.exported()
         schema, data = array.__arrow_c_array__(requested_schema)
+        return field.__arrow_c_schema__() if requested_schema is None else schema, data
+
+    def __arrow_c_device_array__(self, requested_schema: Any = None, **options: Any) -> Any:
+        refuse_options(options)
+        if any(leaf.cuda_index is not None for leaf in self.leaves()):
+            from merlin_arrow.table.device_export import column_capsules
+
+            return column_capsules(self)
+        field, array = self.exported()
+        schema, data = array.__arrow_c_device_array__(requested_schema)
         return field.__arrow_c_schema__() if requested_schema is None else schema, data
 
     def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
@@ -325,4 +378,5 @@ class Column(Traceable):
         return dlpack_capsule(self, copy, **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _DLPACK_CPU, 0
+        index = self.cuda_index
+        return (spans.CPU, 0) if index is None else (spans.CUDA, index)

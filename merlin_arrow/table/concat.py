@@ -17,8 +17,8 @@ from merlin_arrow.table.table import Table
 def concat(tables: Iterable[Any], axis: Literal["rows", "columns"] = "rows") -> Table:
     """Tables or table-likes one after another, or side by side with `axis="columns"`.
 
-    Rows are matched by column name, and joined in the first table's frameworks. Columns that
-    differ in dtype or shape raise `SchemaError`: nothing is promoted.
+    Rows are matched by column name, and joined in the first table's frameworks and devices.
+    Columns that differ in dtype or shape raise `SchemaError`: nothing is promoted.
 
     >>> import merlin_arrow as ma
     >>> ma.concat([ma.table({"a": [[1]]}), ma.table({"a": [[2, 3]]})])["a"].to_pylist()
@@ -43,7 +43,11 @@ def concat(tables: Iterable[Any], axis: Literal["rows", "columns"] = "rows") -> 
 def _concat_columns(parts: list[Column]) -> Column:
     first, schema = parts[0], parts[0].schema
     others = [p if p.framework is first.framework else p.to(first.backend) for p in parts[1:]]
-    for other in others:
+    has_cuda = first.framework.has_cuda
+    index = first.cuda_index if has_cuda else None
+    for number, other in enumerate(others):
+        if has_cuda and other.cuda_index != index and first.is_concrete:
+            others[number] = other.to(device=first.device)
         if other.schema is not schema:
             schema = _common(schema, other.schema)
     return Column(schema, first.apply(concat_rows, *others).layout, first.framework)

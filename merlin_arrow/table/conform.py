@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from merlin_arrow.backends import Array, Backend, Primitives
+from merlin_arrow.backends import NUMPY, Array, Backend, Primitives, backend_of
 from merlin_arrow.backends.casting import holds_all
 from merlin_arrow.backends.numpy import HOST
 from merlin_arrow.backends.torch import constant
@@ -18,7 +18,7 @@ from merlin_arrow.table import layout as layouts
 from merlin_arrow.table.arrow_import import import_array
 from merlin_arrow.table.flat import first_changed, flattened, refilled
 from merlin_arrow.table.layout import OWN, Layout
-from merlin_arrow.table.transfer import cast_values, compute, from_host, to_host
+from merlin_arrow.table.transfer import beside, cast_on_device, cast_values, compute, to_host
 
 _TEXT = ("string", "binary")
 _NUMBERS = ("bool", "int", "uint", "float")
@@ -39,7 +39,8 @@ def declare(found: ColumnSchema, declared: ColumnSchema, first: Layout | None) -
 def _size_in_data(found: ColumnSchema, first: Layout | None, depth: int) -> Dimension:
     if found.shape.dims[depth].is_fixed:
         return found.shape.dims[depth]
-    lengths = np.diff(np.asarray(first.offsets[depth - 1])) if first else np.zeros(0)
+    offsets = first.offsets[depth - 1] if first else np.zeros(1)
+    lengths = np.diff((backend_of(offsets) or NUMPY).to_numpy(offsets))
     if not lengths.any():
         raise SchemaError(
             f"{found.name!r} is declared fixed, but its first rows do not show the size",
@@ -74,19 +75,24 @@ def _cast(
     name = found.name
     if not layout.is_opaque and backend.is_traced(layout.values):
         return _cast_traced(layout, backend, found, dtype)
+    is_numeric = found.dtype.kind in _NUMBERS and dtype.kind in _NUMBERS
+    remedy = _STORED_REMEDY if exact else _CAST_REMEDY
+    if is_numeric and backend.cuda_index(layout.values) is not None:
+        narrow = backend.narrowed(dtype.storage)
+        remedy = remedy if narrow == dtype.storage else f"{remedy} {backend.narrowing_remedy}"
+        return cast_on_device(layout, backend, narrow, name, remedy, exact)
     host = to_host(layout, backend)
-    if found.dtype.kind not in _NUMBERS or dtype.kind not in _NUMBERS:
+    if not is_numeric:
         host = _cast_in_arrow(host, found, dtype)
     if not dtype.is_opaque:
-        host = cast_values(
-            host, dtype.storage, name, _STORED_REMEDY if exact else _CAST_REMEDY, exact
-        )
+        host = cast_values(host, dtype.storage, name, remedy, exact)
         narrow, remedy = backend.narrowed(dtype.storage), backend.narrowing_remedy
         host = cast_values(host, narrow, name, remedy, exact=found.dtype.is_integer)
     ops = backend.primitives(layout.arrays())
     if ops not in (None, HOST) and found.dtype.is_float and dtype.is_float:
-        return layout._replace(values=ops.cast(layout.values, dtype))  # keeps the gradient
-    return from_host(host, backend, name)
+        values = ops.run(type(ops).cast, layout.values, dtype)  # keeps the gradient
+        return layout._replace(values=values)
+    return beside(layout, host, backend, name)
 
 
 def _cast_traced(layout: Layout, backend: Backend, found: ColumnSchema, dtype: DType) -> Layout:
@@ -148,42 +154,28 @@ def _reshape(
         return layout
     dim, rows, masks = dims[0], layout.rows(ops), layout.row_masks()
     child = layouts.items(ops, layout)
-    offsets = bounds = layouts.outer_offsets(ops, layout)
+    offsets = layouts.outer_offsets(ops, layout)
     lengths = offsets[1:] - offsets[:-1]
     fits = lengths >= dim.min if dim.max is None else (lengths >= dim.min) & (lengths <= dim.max)
     fits = fits | ~masks[0, OWN] if (0, OWN) in masks else fits
     if not ops.holds(fits, f"{name!r} has a list whose length is not {dim.size}"):
-        at = int(np.asarray(fits).argmin())
+        at = int(ops.to_host(fits).argmin())
         raise SchemaError(
             f"{name!r} has a list of {int(lengths[at])} where its shape says {dim.size}",
             "Give the right shape with schema=, and pad the column if it is ragged.",
-            row=layouts.row_above(list(map(np.asarray, above)), at),
+            row=layouts.row_above(list(map(ops.to_host, above)), at),
         )
     if (0, OWN) in masks and (dim.is_fixed or was[0].is_fixed):
         # A null spans nothing in a ragged level, and `size` nulls in a fixed one.
-        bounds, present = np.asarray(offsets), np.asarray(masks[0, OWN])
+        bounds, present = ops.to_host(offsets), ops.to_host(masks[0, OWN])
         counts = np.full(rows, dim.min) if dim.is_fixed else np.diff(bounds) * present
         new_bounds = HOST.offsets(counts)
         positions = HOST.runs(bounds[:-1], new_bounds)
         positions[np.repeat(~present, counts)] = child.rows(ops)
-        padded = layouts.concat_rows(ops, child, _null_row(ops, child, offsets))
+        padded = layouts.concat_rows(ops, child, layouts.null_row(ops, child, offsets))
         child = layouts.take_rows(ops, padded, ops.constant(positions, offsets))
-        bounds, offsets = new_bounds, ops.constant(new_bounds, offsets)
-    child = _reshape(ops, child, was[1:], dims[1:], name, (*above, bounds))
+        offsets = ops.constant(new_bounds, offsets)
+    child = _reshape(ops, child, was[1:], dims[1:], name, (*above, offsets))
     if dim.is_fixed:
         return layouts.fixed(ops, child, rows, dim.min, masks)
     return layouts.ragged(child, offsets, masks)
-
-
-def _null_row(ops: Primitives, like: Layout, beside: Array) -> Layout:
-    def zeros(*shape: int, dtype: type = np.bool_) -> Array:
-        return ops.constant(np.zeros(shape, dtype), beside)
-
-    if like.offsets:
-        nothing = layouts.slice_rows(ops, layouts.items(ops, like), 0, 0)
-        return layouts.ragged(nothing, zeros(2, dtype=np.int64), {(0, OWN): zeros(1)})
-    if like.is_opaque:
-        return Layout(pa.nulls(1, like.values.type))
-    shape = (1, *like.values.shape[1:])
-    masks = {(depth, OWN): zeros(*shape[: depth + 1]) for depth in range(len(shape))}
-    return Layout(ops.cast(zeros(*shape), DType(like.values.dtype)), (), masks)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import pyarrow as pa
@@ -31,10 +31,10 @@ def column(values: Any, offsets: Any = None, *, name: str | None = None) -> Colu
     """
     register_trees()
     name = _own_name(values) if name is None else name
-    return _one(name, leaves(name, values if offsets is None else (values, offsets)))
+    return as_one(name, leaves(name, values if offsets is None else (values, offsets)))
 
 
-def _one(name: str, found: list[Column]) -> Column:
+def as_one(name: str, found: list[Column]) -> Column:
     return Record(name, Table(found)) if found[0].schema.parents else found[0]
 
 
@@ -88,18 +88,22 @@ def read_any(data: Any, nested: bool = False) -> Table | Column:
         assert isinstance(members, Table)
         return Table([c.described(c.schema.evolve(root_kind=data.kind)) for c in members.columns])
     if isinstance(data, pa.Table | pa.RecordBatch):
-        fields = zip(data.schema, data.columns, strict=True)
-        return Table([leaf for field, array in fields for leaf in from_arrow(field, array)])
+        return _of_fields(data.schema, data.columns)
     name = _own_name(given)
     if is_arrow_producer(data) and not isinstance(data, Column | pa.Array | pa.ChunkedArray):
         field, array = produced(name, data)
         if pa.types.is_struct(array.type):
-            return read_any(pa.Table.from_arrays(array.flatten(), schema=pa.schema(array.type)))
-        found = _one(name, from_arrow(field, array))
+            return _of_fields(array.type, array.flatten())
+        found = as_one(name, from_arrow(field, array))
     else:
-        found = _one(name, leaves(name, data))
+        found = as_one(name, leaves(name, data))
     is_records = isinstance(found, Record) and not found.schema.is_list
     return found.values if is_records else found
+
+
+def _of_fields(fields: Iterable[pa.Field], arrays: Iterable[Any]) -> Table:
+    pairs = zip(fields, arrays, strict=True)
+    return Table([leaf for field, array in pairs for leaf in from_arrow(field, array)])
 
 
 def _name(key: Any) -> str:

@@ -34,9 +34,9 @@ def convert(
 ) -> Any:
     """`data` in the framework `to`, sharing memory where that is safe.
 
-    An array gives an array, and a table-like gives a tensor dict. With "arrow", "pandas" or
-    "polars" they give a series and a frame. Ragged rows give `(values, offsets)`, or a ragged
-    tensor if that is what was given and `to` has one, or with `ragged="native"`.
+    An array gives an array, and a table-like gives a tensor dict. With "arrow", "pandas",
+    "polars" or "cudf" they give a series and a frame. Ragged rows give `(values, offsets)`, or a
+    ragged tensor if that is what was given and `to` has one, or with `ragged="native"`.
 
     The options are those of `table`, `Table.to` and `Table.to_dict`.
 
@@ -49,7 +49,8 @@ def convert(
         found = _read(data, schema, nested)
         return getattr(found, f"to_{to.removeprefix('py')}")(copy=copy, detach=detach)
     target = get_backend(to)
-    if not (options or nested or copy or detach) and schema is None and device is None:
+    is_simple = copy is None or (copy is False and target.default_device() == "cpu")
+    if is_simple and not (options or nested or detach) and schema is None and device is None:
         plain = data if type(data) is dict else unwrapped(data)
         data = plain if isinstance(plain, dict) else data
         try:

@@ -41,4 +41,6 @@ def with_values(column: Column, values: HostArray | pa.Array, schema: ColumnSche
     dtype = DType(values.type if isinstance(values, pa.Array) else values.dtype)
     layout = refilled(column.on_host(detach=True), column.schema.shape.dims[1:], flat, False)
     described = schema.with_dtype(dtype).with_shape(column.schema.shape)
-    return Column(described, layout).to(column.backend)
+    return Column(described, layout).to(
+        column.backend, None if column.cuda_index is None else column.device
+    )

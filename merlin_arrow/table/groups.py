@@ -54,7 +54,11 @@ def grouped(data: Any) -> Any:
 
 
 def is_arrow_producer(data: Any) -> bool:
-    return hasattr(data, "__arrow_c_stream__") or hasattr(data, "__arrow_c_array__")
+    return (
+        hasattr(data, "__arrow_c_stream__")
+        or hasattr(data, "__arrow_c_array__")
+        or hasattr(data, "__arrow_c_device_array__")
+    )
 
 
 def _holds_columns(data: Any) -> bool:

@@ -16,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 from merlin_arrow.backends import Array, HostArray, Primitives
+from merlin_arrow.schema import DType
 
 Slot = tuple[int, int]
 """What a validity mask describes: the number of lists above it, and which thing at that depth.
@@ -171,7 +172,7 @@ def take_rows(ops: Primitives, layout: Layout, indices: Array) -> Layout:
         return ragged(child, offsets, masks)
     taken = layout.map(lambda array: ops.take(array, indices))
     if layout.is_opaque:
-        positions = np.ascontiguousarray(np.asarray(indices), np.int64)
+        positions = np.ascontiguousarray(ops.to_host(indices), np.int64)
         chosen = pa.Array.from_buffers(pa.int64(), len(positions), [None, pa.py_buffer(positions)])
         return taken._replace(values=layout.values.take(chosen))
     return taken
@@ -199,3 +200,19 @@ def concat_rows(ops: Primitives, *parts: Layout) -> Layout:
     ends = accumulate(child.rows(ops) for child in children)
     shifted = [part.offsets[0][1:] + end for part, end in zip(parts[1:], ends, strict=False)]
     return ragged(concat_rows(ops, *children), ops.concat([first.offsets[0], *shifted]), masks)
+
+
+def null_row(ops: Primitives, like: Layout, beside: Array) -> Layout:
+    """One null row of the form of `like`, on the device of `beside`."""
+
+    def zeros(*shape: int, dtype: type = np.bool_) -> Array:
+        return ops.constant(np.zeros(shape, dtype), beside)
+
+    if like.offsets:
+        nothing = slice_rows(ops, items(ops, like), 0, 0)
+        return ragged(nothing, zeros(2, dtype=np.int64), {(0, OWN): zeros(1)})
+    if like.is_opaque:
+        return Layout(pa.nulls(1, like.values.type))
+    shape = (1, *like.values.shape[1:])
+    masks = {(depth, OWN): zeros(*shape[: depth + 1]) for depth in range(len(shape))}
+    return Layout(ops.cast(zeros(*shape), DType(like.values.dtype)), (), masks)

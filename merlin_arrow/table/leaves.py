@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Set
 from functools import lru_cache
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 
-from merlin_arrow.backends import NUMPY, Array, Backend, HostArray, backend_of
+from merlin_arrow.backends import NUMPY, Array, Backend, HostArray, backend_of, get_backend, spans
 from merlin_arrow.backends.numpy import HOST
 from merlin_arrow.errors import ConversionError, Error, SchemaError
 from merlin_arrow.schema import ColumnSchema, Parent
@@ -23,6 +23,10 @@ from merlin_arrow.table.layout import OWN, Layout, concat_rows, fixed, ragged
 from merlin_arrow.table.offsets import adopted_offsets
 from merlin_arrow.table.rows import Cells, Fields, Lists, Records, simplified
 from merlin_arrow.table.table import Table
+from merlin_arrow.table.transfer import beside
+
+if TYPE_CHECKING:
+    from merlin_arrow.table.device_import import DeviceArray
 
 UNWRAPPERS: dict[str, Callable[[Any], Any]] = {}
 """By top-level module: turns that library's frames into dicts, and its series into arrays."""
@@ -91,16 +95,19 @@ def _as_offsets(given: Any) -> Any:
     return np.asarray(given) if isinstance(given, int) else given  # an int would be a fixed size
 
 
-def from_arrow(field: pa.Field, data: pa.Array | pa.ChunkedArray) -> list[Column]:
+def from_arrow(field: pa.Field, data: pa.Array | pa.ChunkedArray | DeviceArray) -> list[Column]:
     """The leaves of an Arrow column. Several chunks are joined, which copies them."""
-    chunks = [data] if isinstance(data, pa.Array) else [c for c in data.chunks if len(c)]
-    schemas = described_columns(field)
-    imported = [import_array(chunk, field.name) for chunk in chunks or [pa.nulls(0, field.type)]]
+    schemas, backend = described_columns(field), NUMPY
+    if not isinstance(data, pa.Array | pa.ChunkedArray):
+        imported, backend = [data.leaves(field.name)], get_backend("cupy")
+    else:
+        chunks = [data] if isinstance(data, pa.Array) else [c for c in data.chunks if len(c)]
+        imported = [import_array(x, field.name) for x in chunks or [pa.nulls(0, field.type)]]
     columns = []
     for (found, stored), *parts in zip(schemas, *imported, strict=True):
         copied = parts[0].copied if len(parts) == 1 else "it is in several chunks"
         layout = concat_rows(HOST, *(part.layout for part in parts))
-        column = Column(found, layout, copied=None if found.dtype.is_opaque else copied)
+        column = Column(found, layout, backend, None if found.dtype.is_opaque else copied)
         columns.append(column if stored is found else _as_stored(column, stored))
     return columns
 
@@ -110,12 +117,16 @@ def _as_stored(column: Column, stored: ColumnSchema) -> Column:
         checked = column.conformed(stored, exact=True)
     except ConversionError:  # it was edited in Arrow, and no longer fits the narrower dtype
         return _as_stored(column, stored.with_dtype(column.schema.dtype))
-    return Column(stored, checked.layout, copied=checked.copied)
+    return checked.described(stored)
 
 
-def produced(name: str, data: Any) -> tuple[pa.Field, pa.Array | pa.ChunkedArray]:
+def produced(name: str, data: Any) -> tuple[pa.Field, pa.Array | pa.ChunkedArray | DeviceArray]:
     """What an Arrow producer holds. Its buffers are read-only, as other libraries' must be."""
     try:
+        if hasattr(data, "__arrow_c_device_array__"):  # the others would copy it to the host
+            from merlin_arrow.table.device_import import received
+
+            return received(name, data)
         if hasattr(data, "__arrow_c_stream__"):
             # Asked first, because reading uses a stream up.
             metadata = pa.field(data).metadata if hasattr(data, "__arrow_c_schema__") else None
@@ -132,6 +143,11 @@ def produced(name: str, data: Any) -> tuple[pa.Field, pa.Array | pa.ChunkedArray
 def _from_protocol(name: str, data: Any) -> list[Column]:
     if is_arrow_producer(data):
         return from_arrow(*produced(name, data))
+    if hasattr(data, "__dlpack_device__") and data.__dlpack_device__()[0] in spans.ON_GPU:
+        cupy = get_backend("cupy")
+        return leaves(name, cupy.from_dlpack(spans.Span.of(data.__dlpack__())))
+    if hasattr(data, "__cuda_array_interface__"):
+        return leaves(name, get_backend("cupy").lib.asarray(data))
     if hasattr(data, "__dlpack__"):
         try:
             return leaves(name, np.from_dlpack(data))
@@ -157,12 +173,16 @@ def _from_records(name: str, records: Records) -> list[Column]:
         for leaf in leaves(f"{name}.{key}", value):
             layout, inside = leaf.layout, leaf.schema.parents
             if records.present is not None:
-                absent = {(0, len(inside)): leaf.framework.adopt(records.present)}
+                absent = {(0, len(inside)): _mask_beside(leaf, records.present)}
                 layout = layout._replace(validity=layout.validity | absent)
             parents = (Parent(str(key), 0, records.kind), *inside)
             schema = leaf.schema.evolve(parents=parents, origin=None)
             columns.append(Column(schema, layout, leaf.framework, leaf.copied))
     return columns
+
+
+def _mask_beside(column: Column, present: HostArray) -> Array:
+    return beside(column.layout, Layout(present), column.framework, column.schema.name).values
 
 
 def _as_field(leaf: Column, name: str) -> Column:
@@ -237,7 +257,7 @@ def _through_arrow(name: str, host: HostArray, empty: pa.DataType | None = None)
 
 def _in_lists(child: Column, lists: Lists) -> Column:
     name, backend, level = child.schema.name, child.framework, lists.level
-    masks = {} if lists.present is None else {(0, OWN): backend.adopt(lists.present)}
+    masks = {} if lists.present is None else {(0, OWN): _mask_beside(child, lists.present)}
     size = level if isinstance(level, int) else None
     if size == 0:
         raise ConversionError(f"{name!r} has an axis of length 0", "Give it as Arrow data.")

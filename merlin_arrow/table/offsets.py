@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from merlin_arrow.backends import Array, Backend, HostArray, backend_of
+from merlin_arrow.backends import Array, Backend, HostArray, Primitives, backend_of
 from merlin_arrow.errors import SchemaError
 from merlin_arrow.schema import DType
 from merlin_arrow.table.arrow_import import check_order
@@ -23,17 +23,26 @@ def adopted_offsets(offsets: Any, child: Column) -> Array:
     like = next(child.layout.arrays(), None)
     is_remote = like is not None and (backend.is_traced(like) or child.device != "cpu")
     ops = backend.primitives([like]) if is_remote else None
-    if ops is not None and isinstance(offsets, list):
+    if ops is not None and isinstance(offsets, list) and backend.cuda_index(like) is None:
         holder, offsets = backend, ops.constant(offsets, like)
     if ops is not None and holder is backend:
-        _check_form(name, backend.dtype_of(offsets).is_integer, offsets)
-        wide = ops.cast(offsets, DType("int64"))
-        conditions = (wide[:1] == 0, wide[1:] >= wide[:-1], wide[-1:] == child.rows)
-        if ops.holds(ops.concat(conditions), f"The offsets of {name!r} are wrong. {_RULE}"):
+        _check_form(
+            name, backend.dtype_of(offsets).is_integer and offsets.shape[:1] != (0,), offsets
+        )
+        is_on_gpu = backend.cuda_index(like) is not None
+        offsets = backend.move(offsets, child.device, False) if is_on_gpu else offsets
+        if (wide := ops.run(_checked_there, offsets, child, is_on_gpu)) is not None:
             return wide
     host = holder.to_numpy(offsets) if holder else np.asarray(offsets)
     checked = checked_offsets(host, child.rows, name, backend)
-    return backend.adopt(checked) if ops is None else ops.constant(checked, like)
+    return backend.adopt(checked) if ops is None else ops.run(type(ops).constant, checked, like)
+
+
+def _checked_there(ops: Primitives, offsets: Array, child: Column, copy: bool) -> Array | None:
+    wide = ops.cast(ops.compact(offsets) if copy else offsets, DType("int64"))
+    conditions = (wide[:1] == 0, wide[1:] >= wide[:-1], wide[-1:] == child.rows)
+    message = f"The offsets of {child.schema.name!r} are wrong. {_RULE}"
+    return wide if ops.holds(ops.concat(conditions), message) else None
 
 
 def checked_offsets(host: HostArray, values: int, name: str, backend: Backend) -> HostArray:

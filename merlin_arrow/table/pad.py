@@ -129,7 +129,7 @@ def _pad(
         elif not ops.holds(
             counts <= size, f"{rule.name!r} has a list longer than {size}. {_REMEDY}"
         ):
-            raise _overflow(np.asarray(counts), size, rule.name, above)
+            raise _overflow(ops.to_host(counts), size, rule.name, list(map(ops.to_host, above)))
     runs = Placement(starts, counts, rule.at_end)
 
     real = ops.covered(runs, size)
@@ -157,12 +157,12 @@ def _real_runs(ops: Primitives, real: Array, offsets: Array) -> tuple[Array, Arr
     return ops.choose(leads, starts, ends - counts), counts
 
 
-def _overflow(lengths: HostArray, size: int, name: str, above: Sequence[Array]) -> SchemaError:
+def _overflow(lengths: HostArray, size: int, name: str, above: list[HostArray]) -> SchemaError:
     at = int((lengths > size).argmax())
     return SchemaError(
         f"{name!r} has a list of {lengths[at]}, which is longer than {size}",
         _REMEDY,
-        row=layouts.row_above(list(map(np.asarray, above)), at),
+        row=layouts.row_above(above, at),
     )
 
 

@@ -28,8 +28,7 @@ class Indices:
         holder = None if isinstance(given, Sequence) else backend_of(given)
         if holder and (ops := _off_host(holder, given)):
             _check_form(given, holder.dtype_of(given).is_integer)
-            wide = ops.cast(given, DType("int64"))
-            if ops.holds((wide >= 0) & (wide < rows), "An index is out of range for the table"):
+            if (wide := ops.run(_in_range, given, rows)) is not None:
                 return cls(wide, holder)
         host = holder.to_numpy(given) if holder else np.asarray(given)
         _check_form(host, not host.size or host.dtype.kind in "iu")
@@ -46,11 +45,11 @@ class Indices:
         if ops := _off_host(holder, keep):
             if not isinstance(fits := ops.length(keep) == rows, bool):
                 ops.holds(fits, "The condition and the table differ in their number of rows")
-            return cls.checked(ops.nonzero(keep), rows)
+            return cls.checked(ops.run(type(ops).nonzero, keep), rows)
         return cls(np.flatnonzero(holder.to_numpy(keep)))
 
     def take(self, layout: Layout, backend: Backend, name: str) -> Layout:
-        if backend is self._framework is not NUMPY:
+        if backend is self._framework is not NUMPY and self._is_beside(layout):
             return compute(backend, name, _take, layout, Layout(self._positions))
         host = self._framework.to_numpy(self._positions)
 
@@ -58,6 +57,18 @@ class Indices:
             return take_rows(ops, given, ops.constant(host, next(given.arrays(), None)))
 
         return compute(backend, name, take, layout)
+
+    def _is_beside(self, layout: Layout) -> bool:
+        backend, first = self._framework, next(layout.arrays(), None)
+        if first is None or backend.is_traced(self._positions):
+            return True
+        return backend.cuda_index(first) == backend.cuda_index(self._positions)
+
+
+def _in_range(ops: Primitives, given: Array, rows: Any) -> Array | None:
+    wide = ops.cast(given, DType("int64"))
+    message = "An index is out of range for the table"
+    return wide if ops.holds((wide >= 0) & (wide < rows), message) else None
 
 
 def _take(ops: Primitives, layout: Layout, positions: Layout) -> Layout:

@@ -8,14 +8,14 @@ from typing import Any, NoReturn, SupportsIndex, overload
 
 import pyarrow as pa
 
-from merlin_arrow.backends import Backend
+from merlin_arrow.backends import Backend, spans
 from merlin_arrow.errors import ColumnNotFoundError, ConversionError, SchemaError
 from merlin_arrow.schema import ColumnSchema, Schema
 from merlin_arrow.schema.schema import Names
 from merlin_arrow.schema.tags import TagsLike
 from merlin_arrow.table import display, edits
 from merlin_arrow.table.arrow_export import export_columns
-from merlin_arrow.table.column import Column, Traceable
+from merlin_arrow.table.column import Column, Traceable, refuse_options
 from merlin_arrow.table.jagged import keyed_jagged
 from merlin_arrow.table.packing import Packing, Ragged
 from merlin_arrow.table.pad import Lengths, Side, Truncate, pad_columns
@@ -256,7 +256,13 @@ class Table(Traceable):
         shared: bool = False,
     ) -> Any:
         """`to_dict`, where `shared` raises `CopyError` rather than copy values."""
-        arrays, outputs = tensor_dict(self._columns, self.schema, fill, mask, stack, shared)
+        columns = self._columns
+        if spans.immutable_leases:  # CuPy's arrays cannot be marked read-only, so they are copied
+            columns = {
+                name: x.to(copy=False if shared else None) if x.backend == "cupy" else x
+                for name, x in columns.items()
+            }
+        arrays, outputs = tensor_dict(columns, self.schema, fill, mask, stack, shared)
         return Packing(self.schema, outputs, lambda x: self[x].framework, ragged, nested)(arrays)
 
     def to_keyed_jagged(self, *names: Names, tags: TagsLike | None = None) -> dict[str, Any]:
@@ -296,6 +302,15 @@ class Table(Traceable):
 
         return to_frame(self, copy, detach)
 
+    def to_cudf(self, *, copy: bool | None = None, detach: bool = False) -> Any:
+        """A cuDF frame on the current GPU, sharing contiguous numeric values that are there.
+
+        Fixed-size lists become plain lists, maps lists of records, and 16-bit floats `float32`.
+        """
+        from merlin_arrow.frames.cudf import to_frame
+
+        return to_frame(self, copy, detach)
+
     def to_pylist(self) -> list[dict[str, Any]]:
         """One dict of Python objects for each row."""
         rows: list[dict[str, Any]] = self.to_arrow(detach=True).to_pylist()
@@ -310,6 +325,14 @@ class Table(Traceable):
 
     def __arrow_c_array__(self, requested_schema: Any = None) -> Any:
         return self._batch().__arrow_c_array__(requested_schema)
+
+    def __arrow_c_device_array__(self, requested_schema: Any = None, **options: Any) -> Any:
+        refuse_options(options)
+        if any(column.cuda_index is not None for column in self.columns):
+            from merlin_arrow.table.device_export import table_capsules
+
+            return table_capsules(self.columns)
+        return self._batch().__arrow_c_device_array__(requested_schema)
 
     def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
         return self._batch().__arrow_c_stream__(requested_schema)

@@ -187,7 +187,7 @@ def tensor_dict(
 def _own_copy(array: Array, backend: Backend) -> Array:
     """Offsets or a mask that the caller may edit without harm to the table or to other columns."""
     ops = backend.primitives([array]) if backend.writes_in_place else None
-    return array if ops is None else ops.copy(array)
+    return array if ops is None else ops.run(type(ops).copy, array)
 
 
 def _check_shared(output: Output, values: Array, columns: Mapping[str, Column]) -> None:

@@ -1,4 +1,4 @@
-"""Moving a layout between frameworks, always by way of a numpy view."""
+"""Moving a layout between frameworks by way of a numpy view, and between devices."""
 
 from __future__ import annotations
 
@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from merlin_arrow.backends import NUMPY, Backend, HostArray, get_backend
-from merlin_arrow.backends.casting import checked_cast
+from merlin_arrow.backends import NUMPY, Backend, HostArray, Primitives, get_backend
+from merlin_arrow.backends.casting import checked_cast, kept_by_cast
 from merlin_arrow.backends.numpy import HOST
 from merlin_arrow.backends.torch import constant
 from merlin_arrow.errors import ConversionError, CopyError
 from merlin_arrow.schema import ColumnSchema, DType
 from merlin_arrow.table.layout import OWN, Layout
 
-FRAMES = ("arrow", "pyarrow", "pandas", "polars")
+FRAMES = ("arrow", "pyarrow", "pandas", "polars", "cudf")
 _DEVICE = re.compile(r"(cpu|cuda|mps|xpu|meta)(:\d+)?")
 _INT64 = np.dtype(np.int64)
 
@@ -64,6 +64,22 @@ def from_host(layout: Layout, backend: Backend, name: str, copy: bool | None = N
     )
 
 
+def on_device(layout: Layout, backend: Backend, device: str, no_wait: bool = False) -> Layout:
+    return layout.map(lambda array: backend.move(array, device, no_wait))
+
+
+def beside(like: Layout, host: Layout, backend: Backend, name: str) -> Layout:
+    """`from_host`, on the device of `like`."""
+    first = next(like.arrays(), None)
+    if first is None or not backend.has_cuda:
+        return from_host(host, backend, name)
+    device = backend.device_of(first)
+    if device == backend.default_device() or not _DEVICE.fullmatch(device):
+        return from_host(host, backend, name)
+    with backend.on(device):
+        return on_device(from_host(host, backend, name), backend, device)
+
+
 def compute(
     backend: Backend, name: str, operation: Callable[..., Layout], *layouts: Layout
 ) -> Layout:
@@ -71,14 +87,16 @@ def compute(
     arrays = [array for layout in layouts for array in layout.arrays()]
     ops = backend.primitives(arrays) if arrays else HOST
     if ops is not None:
-        return operation(ops, *layouts)
+        return operation(ops, *layouts) if ops.scope is None else ops.run(operation, *layouts)
     return from_host(operation(HOST, *(to_host(x, backend) for x in layouts)), backend, name)
 
 
 def copied(layout: Layout, backend: Backend, name: str) -> Layout:
     """`layout` in new memory of the same framework, with its gradients."""
     ops = backend.primitives(layout.arrays())
-    return layout.map(ops.copy) if ops else from_host(to_host(layout, backend), backend, name, True)
+    if ops:
+        return ops.run(lambda _: layout.map(ops.copy))
+    return from_host(to_host(layout, backend), backend, name, True)
 
 
 def refused_copy(name: str, reason: str) -> CopyError:
@@ -122,8 +140,7 @@ def cast_values(
     values = layout.values
     if values.dtype == dtype:
         return layout
-    present = layout.validity.get((len(layout.offsets) + values.ndim - 1, OWN))
-    if present is not None:
+    if (present := _present_values(layout)) is not None:
         values = np.where(present, values, np.zeros((), values.dtype))
     cast, lost = checked_cast(values, dtype, exact)
     if lost is not None:
@@ -133,3 +150,30 @@ def cast_values(
             row=layout.row_of(lost),
         )
     return layout._replace(values=cast)
+
+
+def cast_on_device(
+    layout: Layout,
+    backend: Backend,
+    dtype: np.dtype[Any],
+    name: str,
+    remedy: str,
+    exact: bool = False,
+) -> Layout:
+    """`cast_values` inside the framework. The host sees the values only to say which is lost."""
+    values, present = layout.values, _present_values(layout)
+    old, new = backend.dtype_of(values), DType(dtype)
+
+    def cast(ops: Primitives) -> Layout:
+        result = ops.cast(values, new)
+        kept = kept_by_cast(ops, values, result, old, new, exact)
+        if kept is None or ops.holds(kept if present is None else kept | ~present, name):
+            return layout._replace(values=result)
+        host = cast_values(to_host(layout, backend), dtype, name, remedy, exact)
+        return beside(layout, host, backend, name)
+
+    return backend.primitives_on(backend.device_of(values)).run(cast)
+
+
+def _present_values(layout: Layout) -> Any:
+    return layout.validity.get((len(layout.offsets) + len(layout.values.shape) - 1, OWN))
