@@ -4,10 +4,10 @@
 """
 
 import re
+from functools import cache
+from importlib.util import find_spec
 from itertools import chain, pairwise, product
 
-import duckdb
-import ml_dtypes
 import nanoarrow as na
 import numpy as np
 import pandas as pd
@@ -15,13 +15,15 @@ import polars as pl
 import pyarrow as pa
 
 import merlin_arrow as ma
+from tests import gpus
 from tests.support import BACKENDS, ROOT, framework_of
 
-_DUCKDB = duckdb.connect()
 PAGE = ROOT / "docs" / "support.md"
 FRAMES = ["pyarrow", "pandas", "polars"]
 TARGETS = [*BACKENDS, *FRAMES]
 SOURCES = [*TARGETS, "DLPack", "nanoarrow", "DuckDB", "Python lists"]
+# Sources and targets on a GPU, with their libraries. The tests of these need one.
+ON_GPU = {f"{name} on CUDA": name for name in gpus.FRAMEWORKS} | {"cudf": "cudf"}
 # The sizes of a row's levels, outermost first. None is ragged.
 LAYOUTS = {
     "scalar": (),
@@ -35,8 +37,21 @@ INTEGERS = [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 
 DTYPES = ["bool", *INTEGERS, "float16", "bfloat16", "float32", "float64", "string"]
 
 
+@cache
+def _duckdb():
+    import duckdb
+
+    return duckdb.connect()
+
+
 def exists(source, layout, dtype):
     """Whether the library has such data at all."""
+    if dtype == "bfloat16" and find_spec("ml_dtypes") is None:
+        return False
+    if source == "cudf":
+        return "float16" not in dtype and not any(LAYOUTS[layout])
+    if source in ON_GPU:
+        return dtype != "string"
     if source == "Python lists":
         return dtype in ("bool", "int64", "float64", "string") and not any(LAYOUTS[layout])
     if dtype == "string":
@@ -59,7 +74,11 @@ def example(layout, dtype):
 
 
 def _storage(dtype):
-    return {"bfloat16": ml_dtypes.bfloat16, "string": object}.get(dtype, dtype)
+    if dtype == "bfloat16":
+        import ml_dtypes
+
+        return ml_dtypes.bfloat16
+    return object if dtype == "string" else dtype
 
 
 def _aligned(host):
@@ -79,10 +98,13 @@ class OnlyDLPack:
 
 
 def _tensor(source, host):
+    if source in ON_GPU:
+        name = ON_GPU[source]
+        return gpus.uploaded(name, _tensor(name if name == "torch" else "numpy", host))
     if source == "torch":
         import torch
 
-        if host.dtype == ml_dtypes.bfloat16:
+        if host.dtype.name == "bfloat16":
             return torch.tensor(host.astype(np.float32)).bfloat16()
         return torch.tensor(host)
     if source == "tensorflow":
@@ -106,7 +128,7 @@ def build(source, layout, dtype, rows):
         levels.append(size or np.cumsum([0, *map(len, flat)]))
         flat = list(chain.from_iterable(flat))
     host = np.array(flat, _storage(dtype))
-    if source in (*BACKENDS, "DLPack"):
+    if source in (*BACKENDS, "DLPack", *ON_GPU) and source != "cudf":
         ragged = sizes.count(None)
         data = tensor = _tensor(source, host.reshape(-1, *sizes[ragged:]))
         for offsets in reversed(levels[:ragged]):
@@ -114,7 +136,8 @@ def build(source, layout, dtype, rows):
         return {"x": data}, _address(getattr(tensor, "array", tensor))
     array = pa.array(_aligned(host), pa.type_for_alias(dtype))
     for size, level in zip(reversed(sizes), reversed(levels), strict=True):
-        lists = pa.FixedSizeListArray if size else pa.LargeListArray
+        ragged = pa.ListArray if source == "cudf" else pa.LargeListArray
+        lists = pa.FixedSizeListArray if size else ragged
         array = lists.from_arrays(array, size) if size else lists.from_arrays(level, array)
     table = pa.table({"x": array})
     if source == "pandas":
@@ -123,24 +146,29 @@ def build(source, layout, dtype, rows):
         table = pd.DataFrame({"x": column}, copy=False)
     elif source == "polars":
         table = pl.DataFrame(table)
+    elif source == "cudf":
+        import cudf
+
+        table = cudf.DataFrame.from_arrow(table)
     elif source == "DuckDB":
-        return _DUCKDB.from_arrow(table), None
+        return _duckdb().from_arrow(table), None
     address = _address(table["x"])
     return na.ArrayStream(table) if source == "nanoarrow" else table, address
 
 
 def _host(array):
+    array = gpus.downloaded(array)
     if framework_of(array) == "torch" and str(array.dtype) == "torch.bfloat16":
         import torch
 
-        return array.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+        return array.view(torch.int16).numpy().view(_storage("bfloat16"))
     return np.asarray(array)
 
 
 def _arrow(column):
     if isinstance(column, pd.Series):
         column = pa.array(column, from_pandas=False) if column.dtype != "str" else pa.array(column)
-    elif isinstance(column, pl.Series):
+    elif isinstance(column, pl.Series) or framework_of(column) == "cudf":
         column = column.to_arrow()
     if isinstance(column, pa.ChunkedArray):
         column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
@@ -148,6 +176,8 @@ def _arrow(column):
 
 
 def _address(array):
+    if gpus.is_on_gpu(array):
+        return gpus.address(array)
     if isinstance(array, pd.Series) and isinstance(array.dtype, np.dtype):
         array = array.to_numpy()
     if framework_of(array) not in FRAMES:
@@ -158,10 +188,13 @@ def _address(array):
 
 def read(target, result):
     """The rows, dtype and layout of the column "x", and the address of its values."""
-    if target in FRAMES:
+    is_on_gpu, target = target in ON_GPU, ON_GPU.get(target, target)
+    if target in (*FRAMES, "cudf"):
         assert framework_of(result) == target
         array, sizes = _arrow(result["x"]), ()
-        kind = array.type
+        # cuDF gives lists that happen to hold nothing the null type, but its dtype knows better.
+        is_cudf_list = target == "cudf" and hasattr(result["x"].dtype, "element_type")
+        kind = result["x"].dtype.to_arrow() if is_cudf_list else array.type
         while kind.num_fields:
             kind, sizes = kind.value_type, (*sizes, getattr(kind, "list_size", None))
         text = re.search("string|binary", str(kind))
@@ -175,23 +208,31 @@ def read(target, result):
     assert framework_of(tensor) == ("numpy" if is_text and target != "tensorflow" else target)
     if is_text and target == "tensorflow":
         host = np.frompyfunc(bytes.decode, 1, 1)(host)
+    assert all(gpus.is_on_gpu(x) == is_on_gpu for x in [*levels, *[tensor] * (not is_text)])
     rows = host.tolist()
     for offsets in reversed(levels):
         assert framework_of(offsets) == target
-        rows = [rows[start:stop] for start, stop in pairwise(np.asarray(offsets).tolist())]
+        rows = [rows[start:stop] for start, stop in pairwise(_host(offsets).tolist())]
     sizes = (None,) * len(levels) + host.shape[1:]
-    return rows, "string" if is_text else host.dtype.name, sizes, host.ctypes.data
+    address = gpus.address(tensor) if is_on_gpu and not is_text else host.ctypes.data
+    return rows, "string" if is_text else host.dtype.name, sizes, address
 
 
 def convert(source, target, layout, dtype, rows, **options):
     """Checks a conversion, and says whether it shared the values' memory."""
     data, before = build(source, layout, dtype, rows)
-    got, got_dtype, sizes, after = read(target, ma.convert(data, target, **options))
+    library = ON_GPU.get(target, target)
+    if library not in (*FRAMES, "cudf") and (source in ON_GPU) != (target in ON_GPU):
+        options["device"] = "cuda" if target in ON_GPU else "cpu"
+    got, got_dtype, sizes, after = read(target, ma.convert(data, library, **options))
     case = source, target, layout, dtype
     if (source, dtype) == ("tensorflow", "string") and target != source:  # tf.string is bytes
         got, got_dtype = _decoded(got), {"binary": "string"}.get(got_dtype, got_dtype)
-    assert got_dtype == ("float32" if dtype == "bfloat16" and target in FRAMES else dtype), case
-    assert sizes == LAYOUTS[layout], case
+    is_widened = (
+        "float16" in dtype if target == "cudf" else dtype == "bfloat16" and target in FRAMES
+    )
+    assert got_dtype == ("float32" if is_widened else dtype), case
+    assert sizes == ((None,) * len(LAYOUTS[layout]) if target == "cudf" else LAYOUTS[layout]), case
     assert _comparable(got) == _comparable(rows), case
     return before is not None and before == after
 

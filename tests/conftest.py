@@ -1,9 +1,11 @@
 import os
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests import gpus, simulated
 from tests.support import BACKENDS
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -30,6 +32,37 @@ def backend(request):
 
     with jax.enable_x64(True):
         yield request.param
+
+
+def pytest_sessionstart():
+    if os.environ.get("MERLIN_ARROW_NEEDS_GPU") and all(map(gpus.why_not, gpus.FRAMEWORKS)):
+        reasons = "; ".join(map(gpus.why_not, gpus.FRAMEWORKS))
+        pytest.exit(f"Every GPU test would be skipped: {reasons}", returncode=1)
+
+
+def pytest_runtest_setup(item):
+    for mark in item.iter_markers("gpu"):
+        if reason := next(filter(None, map(gpus.why_not, mark.args)), None):
+            pytest.skip(reason)
+
+
+@pytest.fixture
+def simulation(monkeypatch):
+    """A stand-in for CuPy, over pages that the host cannot read."""
+    with simulated.installed(monkeypatch) as memory:
+        yield memory
+
+
+@pytest.fixture
+def x64():
+    """JAX's 64-bit types on, if it is installed."""
+    if find_spec("jax") is None:
+        yield
+        return
+    import jax
+
+    with jax.enable_x64(True):
+        yield
 
 
 @pytest.fixture

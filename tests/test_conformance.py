@@ -2,8 +2,6 @@
 
 from itertools import product
 
-import jax
-import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -11,19 +9,48 @@ from hypothesis import strategies as st
 
 import merlin_arrow as ma
 from tests import conformance
-from tests.conformance import DTYPES, FRAMES, LAYOUTS, SOURCES, TARGETS, convert, example, exists
+from tests.conformance import (
+    DTYPES,
+    FRAMES,
+    LAYOUTS,
+    ON_GPU,
+    SOURCES,
+    TARGETS,
+    convert,
+    example,
+    exists,
+)
+from tests.gpus import why_not
 
 IMMUTABLE = ("tensorflow", "jax", "pandas", "polars", "nanoarrow")
 
+pytestmark = pytest.mark.usefixtures("x64")
 
-@pytest.fixture(autouse=True)
-def x64():
-    with jax.enable_x64(True):
-        yield
+
+def on_gpu(*names):
+    """The arguments of a test, which needs a GPU and the libraries of those that are on one."""
+    needed = [ON_GPU[name] for name in names if name in ON_GPU]
+    return pytest.param(*names, marks=pytest.mark.gpu(*needed))
+
+
+BESIDE_GPU = ["numpy", "pyarrow"]
+GPU_PAIRS = [pair for pair in product([*BESIDE_GPU, *ON_GPU], repeat=2) if ON_GPU.keys() & pair]
+PAIRS = [*product(SOURCES, TARGETS), *(on_gpu(*pair) for pair in GPU_PAIRS)]
+
+
+def is_shared_on_gpu(source, target, dtype):
+    if source not in ON_GPU or target not in ON_GPU:
+        return False
+    source, target = ON_GPU[source], ON_GPU[target]
+    if "cudf" in (source, target) and dtype in ("bool", "float16", "bfloat16"):
+        return False
+    return not (target in ("torch", "cupy", "cudf") and source in (*IMMUTABLE, "cudf"))
 
 
 def is_shared(source, target, layout, dtype):
     """The rules in the manual."""
+    if source in ON_GPU or target in ON_GPU:
+        return is_shared_on_gpu(source, target, dtype)
     if source in ("DuckDB", "Python lists"):
         return False
     in_numpy = layout == "scalar"  # which is how pandas holds scalars
@@ -39,15 +66,15 @@ def is_shared(source, target, layout, dtype):
     return not (writes and source in IMMUTABLE)
 
 
-@pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize(("source", "target"), PAIRS)
 def test_values_and_memory(source, target):
     for layout, dtype in product(LAYOUTS, DTYPES):
         if not exists(source, layout, dtype):
             continue
         case = source, target, layout, dtype, example(layout, dtype)
         shared = convert(*case)
-        if dtype == "string":
+        # TensorFlow may keep a GPU's int32 tensors on the host.
+        if dtype == "string" or (dtype == "int32" and "tensorflow on CUDA" in case[:2]):
             continue
         assert shared == is_shared(*case[:4]), case
         assert not convert(*case, copy=True), case
@@ -58,8 +85,15 @@ def test_values_and_memory(source, target):
                 convert(*case, copy=False)
 
 
+@pytest.mark.parametrize("pair", [x for x in GPU_PAIRS if {*x} <= {*BESIDE_GPU, "cupy on CUDA"}])
+def test_values_and_memory_in_the_simulation(pair, simulation):
+    test_values_and_memory(*pair)
+
+
 def values_of(dtype):
     if dtype == "bfloat16":
+        import ml_dtypes
+
         return st.floats(width=16).map(lambda x: float(ml_dtypes.bfloat16(x)))
     if dtype.startswith("float"):
         return st.floats(width=int(dtype[5:]))
@@ -82,11 +116,12 @@ def cases(draw, source):
     return layout, dtype, draw(st.lists(row, min_size=least, max_size=5))
 
 
-@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize("source", [*SOURCES, *map(on_gpu, ON_GPU)])
 @given(data=st.data())
 def test_any_values(source, data):
     case = data.draw(cases(source))
-    for target in TARGETS:
+    usable = [*BESIDE_GPU, *(x for x in ON_GPU if source in ON_GPU and not why_not(ON_GPU[x]))]
+    for target in usable if source in ON_GPU else TARGETS:
         convert(source, target, *case)
 
 
