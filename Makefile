@@ -2,10 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 DATA ?= build/data
 BENCH ?=
+WHEELS ?= wheels
 
-.PHONY: demo test test-slow test-merlin lint format support-table clean \
+.PHONY: demo test test-slow test-gpu test-merlin lint format support-table clean \
 	bench bench-convert bench-files bench-frameworks bench-memory bench-operators bench-peers \
-	bench-remote bench-training
+	bench-remote bench-training bench-gpu
 
 # $(call environment,FOLDER,PIP ARGUMENTS)
 define environment
@@ -46,6 +47,23 @@ test: .venv/ready
 
 test-slow: .venv/ready
 	$(BIN)/pytest -q -m slow
+
+# These use the machine's own Python and frameworks, and no network. No framework may take all
+# of the GPU's memory, since they share it.
+ON_GPU := PYTHONPATH=build/gpu JAX_PLATFORMS= XLA_PYTHON_CLIENT_PREALLOCATE=false \
+	TF_FORCE_GPU_ALLOW_GROWTH=true
+
+build/gpu/ready:
+	$(PYTHON) -m pip install --quiet --upgrade --no-index --find-links "$(WHEELS)" --target $(@D) \
+		nanoarrow polars
+	touch $@
+
+test-gpu: build/gpu/ready
+	$(ON_GPU) MERLIN_ARROW_NEEDS_GPU=1 $(PYTHON) -m pytest -q -rfEs -m gpu \
+		tests/test_gpu.py tests/test_conformance.py
+
+bench-gpu: build/gpu/ready
+	$(ON_GPU) $(PYTHON) -m benchmarks.gpu $(DATA) $(BENCH)
 
 test-merlin: .venv-merlin/overlay/ready
 	$(BIN)/pytest -q -m merlin

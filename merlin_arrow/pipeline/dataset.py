@@ -203,11 +203,12 @@ class Dataset:
         plan = self._restarted() if self._plan.most_results is not None else self._plan
         return Dataset(replace(plan, passes=(*plan.passes, Repeat(whole_number("count", count)))))
 
-    def cache(self, path: PathLike | None = None) -> Dataset:
+    def cache(self, path: PathLike | None = None, *, device: Any = None) -> Dataset:
         """Keep the rows as they now are, in memory or in a mapped file at `path`.
 
         Shuffling, sharding and batching still happen anew in each epoch. The file is written now,
-        unless it is there and current.
+        unless it is there and current. With `device="cuda"`, loaders also keep the rows on that
+        GPU, and gather their batches there.
         """
         plan = self._plan
         if plan.batch_steps:
@@ -224,6 +225,7 @@ class Dataset:
             held = Plan.of(derived.CachedInput(rows))
         else:
             held = Plan.of(MemoryInput.of(joined(list(passes.blocks(rows)))))
+        held = derived.resident(held, device)
         dealt = ("shuffle", "shard", "batch_size", "drop_last")
         kept = {key: getattr(plan, key) for key in dealt}
         return Dataset(replace(plan.followed_by(held), passes=plan.passes[fixed:], **kept))
