@@ -1,4 +1,4 @@
-"""Time schema files against merlin-core, and writing and vocabularies against plain code."""
+"""Time schema files against merlin-core, and writing against plain code."""
 
 import argparse
 import os
@@ -8,11 +8,6 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import numpy as np
-import pandas as pd
-import polars as pl
-import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 import merlin_arrow as ma
@@ -47,7 +42,7 @@ def schemas(python: str, folder: Path) -> None:
             )
 
 
-def jobs(folder: Path, seed: int, rows: int) -> Iterator[Job]:
+def jobs(folder: Path, rows: int) -> Iterator[Job]:
     def durably(write: Callable[[Path], object]) -> None:
         """As ours are, so that all wait for the disk."""
         write(folder / "other")
@@ -68,32 +63,13 @@ def jobs(folder: Path, seed: int, rows: int) -> Iterator[Job]:
         yield f"write {what}, one file", partial(save, table, folder / f"a.{suffix}", True), plain
         yield f"write {what}, folder", partial(save, table, folder / suffix, True), plain
 
-    rng = np.random.default_rng(seed)
-    known = rng.permutation(10**6)[:200_000] * 1_000_003
-    seen = known[rng.zipf(1.1, rows) % len(known)]
-    for kind, dtype in (("integers", pa.int64()), ("strings", pa.large_string())):
-        values, data = (pa.array(x).cast(dtype) for x in (known, seen))
-        vocabulary, index = ma.Vocabulary(values), pd.Index(values.to_pandas())
-        vocabulary.encode(pa.concat_arrays([values] * 25))  # as much work as loads the kernels
-        series, column = data.to_pandas(), pl.Series(data)
-        others = {
-            "pandas Index": partial(index.get_indexer, series),
-            "pyarrow": partial(pc.index_in, data, values),
-        }
-        if kind == "strings":
-            others["polars Enum"] = partial(column.cast, pl.Enum(pl.Series(values)), strict=False)
-        yield f"encode {kind}, 200,000 known", partial(vocabulary.encode, data), others
-        others = {"pandas": series.value_counts, "polars": partial(column.value_counts, sort=True)}
-        yield f"fit {kind}", partial(ma.Vocabulary.fit, {"x": data}, "x"), others
-
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="where to write")
     parser.add_argument("merlin", help="the Python of an environment that has merlin-core")
-    parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     args.data.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=args.data) as scratch:
         schemas(args.merlin, Path(scratch))
-        against_the_best(partial(jobs, Path(scratch), args.seed), (4096, 1_000_000))
+        against_the_best(partial(jobs, Path(scratch)), (4096, 1_000_000))

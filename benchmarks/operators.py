@@ -1,4 +1,4 @@
-"""Time each operator against the best plain numpy or pandas for the same job."""
+"""Time each operator against the best of numpy, pandas, polars and pyarrow for the same job."""
 
 import argparse
 from collections.abc import Iterator
@@ -6,6 +6,9 @@ from functools import partial
 
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pyarrow.compute as pc
 
 import merlin_arrow as ma
 from benchmarks.timing import Job, against_the_best
@@ -38,6 +41,9 @@ def jobs(seed: int, rows: int) -> Iterator[Job]:
     seen = rng.integers(0, ITEMS, offsets[-1])
     columns = {"id": ids, "raw": raw, "text": text, "price": price, "label": labels}
     table = ma.table(columns | {"seen": (seen, offsets)})
+    series = {name: table[name].to_polars() for name in table}
+    enum, arrow_names = pl.Enum(names.tolist()), pa.array(names, pa.large_string())
+    arrow_text = table["text"].to_arrow()
 
     for job, operator, others in [
         (
@@ -53,17 +59,27 @@ def jobs(seed: int, rows: int) -> Iterator[Job]:
         (
             "Encode strings",
             ops.Encode("text", names),
-            {"get_indexer": lambda: name_index.get_indexer(text) + 3},
+            {
+                "get_indexer": lambda: name_index.get_indexer(text) + 3,
+                "pyarrow": lambda: pc.index_in(arrow_text, arrow_names),
+                "polars Enum": lambda: series["text"].cast(enum, strict=False),
+            },
         ),
         (
             "Hash integers",
             ops.HashBucket("raw", BUCKETS),
-            {"hash_array": lambda: pd.util.hash_array(raw) % BUCKETS},
+            {
+                "hash_array": lambda: pd.util.hash_array(raw) % BUCKETS,
+                "polars": lambda: series["raw"].hash() % BUCKETS,
+            },
         ),
         (
             "Hash strings",
             ops.HashBucket("text", BUCKETS),
-            {"hash_array": lambda: pd.util.hash_array(text, categorize=False) % BUCKETS},
+            {
+                "hash_array": lambda: pd.util.hash_array(text, categorize=False) % BUCKETS,
+                "polars": lambda: series["text"].hash() % BUCKETS,
+            },
         ),
         ("Normalize", ops.Normalize("price", 50, 29), {"numpy": lambda: (price - 50) / 29}),
         ("Clip", ops.Clip("price", 5, 95), {"clip": lambda: price.clip(5, 95)}),
@@ -76,7 +92,10 @@ def jobs(seed: int, rows: int) -> Iterator[Job]:
         (
             f"Last {KEPT} of each list",
             ops.ListSlice("seen", -KEPT),
-            {"repeat, index": lambda: last_items(seen, offsets)},
+            {
+                "repeat, index": lambda: last_items(seen, offsets),
+                "polars": lambda: series["seen"].list.tail(KEPT),
+            },
         ),
     ]:
         yield job, partial(operator, table), others

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import merlin_arrow as ma
+from merlin_arrow.backends import deferred
 from merlin_arrow.pipeline import vocabulary as module
 from tests.stored import FORMAT_1, NVTABULAR
 from tests.support import write
@@ -18,7 +19,7 @@ from tests.support import write
 
 @pytest.fixture(params=[False, True], ids=["Arrow", "kernel"])
 def search(request, monkeypatch):
-    monkeypatch.setattr(module, "worth_a_kernel", lambda _: request.param)
+    monkeypatch.setattr(deferred, "worth_a_kernel", lambda _: request.param)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""A hash table over Arrow values that is built once and probed many times. Imports numba."""
+"""A hash table of numbers or strings that is built once and probed many times. Imports numba."""
 
 from __future__ import annotations
 
@@ -6,114 +6,127 @@ import numba
 import numpy as np
 import pyarrow as pa
 from numba import types
-from numpy.typing import NDArray
 
-_Int64s = NDArray[np.int64]
-_BYTES, WORDS = (types.Array(kind, 1, "C", readonly=True) for kind in (types.uint8, types.int64))
-_SLOTS = types.int64[:, ::1]
-_BLOCK = 64
+from merlin_arrow.backends.base import HostArray
+from merlin_arrow.backends.kernels import _prefetch
+from merlin_arrow.backends.memory import empty
+from merlin_arrow.backends.mixing import GAMMA, splitmix64
+from merlin_arrow.backends.text import BYTES, OUT, WORD, WORDS, parts, same, span, word, words
+
+SLOTS = types.int64[:, ::1]
+_INT64 = np.dtype(np.int64)
+_BLOCK = 1024
+AHEAD = 16
+"""How many entries early a kernel asks for the memory that it will read."""
 
 
 @numba.njit(inline="always")
-def _slot(key: int, mask: int) -> int:
-    mixed = np.uint64(key) * np.uint64(0x9E3779B97F4A7C15)
-    mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0xD6E8FEB86659FD93)
-    return np.int64(mixed >> np.uint64(32)) & mask  # type: ignore[return-value]
+def home(key: int, mask: int) -> np.uint64:
+    """The first slot to try. Unsigned, so that numba does not test it for a negative index."""
+    return splitmix64(np.uint64(key)) & np.uint64(mask)
 
 
-@numba.njit(types.void(WORDS, _BYTES, types.int64[::1]), nogil=True, cache=True)
-def _digest(offsets: _Int64s, data: NDArray[np.uint8], out: _Int64s) -> None:
-    """FNV-1a of each string. Hash buckets are built on it, so it never changes."""
+@numba.njit(types.void(WORDS, BYTES, OUT), nogil=True, cache=True)
+def _digest(offsets: HostArray, data: HostArray, out: HostArray) -> None:
+    """A key for each string. Strings that differ may have the same."""
+    text = span(data)
     for i in range(len(out)):
-        state = np.uint64(0xCBF29CE484222325)
-        for j in range(offsets[i], offsets[i + 1]):
-            state = (state ^ np.uint64(data[j])) * np.uint64(0x100000001B3)
-        out[i] = np.int64(state)
+        at, end = offsets[i], offsets[i + 1]
+        state = np.uint64(end - at) * GAMMA
+        while at < end:
+            state = splitmix64(state ^ word(text, at, end))
+            at += WORD
+        out[i] = state
 
 
-@numba.njit(types.void(_SLOTS, WORDS), nogil=True, cache=True)
-def _insert(slots: _Int64s, keys: _Int64s) -> None:
-    """Each slot is a key and its position, or -1. There are always slots to spare."""
-    mask = len(slots) - 1
+@numba.njit(types.boolean(SLOTS, WORDS), nogil=True, cache=True)
+def insert(slots: HostArray, keys: HostArray) -> bool:
+    """Whether all keys differ. A slot is a key and its position, or -1, and some stay free."""
+    mask, is_distinct = len(slots) - 1, True
     for position in range(len(keys)):
-        at = _slot(keys[position], mask)
+        at = np.int64(home(keys[position], mask))
         while slots[at, 1] >= 0:
+            is_distinct &= slots[at, 0] != keys[position]
             at = (at + 1) & mask
         slots[at, 0], slots[at, 1] = keys[position], position
+    return is_distinct
 
 
-@numba.njit(inline="always")
-def _same(
-    a: _Int64s, text: NDArray[np.uint8], i: int, b: _Int64s, other: NDArray[np.uint8], j: int
+@numba.njit(types.void(SLOTS, WORDS, types.int64, OUT), nogil=True, cache=True)
+def _probe(slots: HostArray, keys: HostArray, first: int, out: HostArray) -> None:
+    """In rounds over the keys not yet settled. No branch waits for a load, so misses overlap."""
+    mask = np.uint64(len(slots) - 1)
+    pending, places = np.empty(_BLOCK, np.uint64), np.empty(_BLOCK, np.uint64)
+    for start in range(0, len(keys), _BLOCK):
+        block = keys[start : start + _BLOCK]
+        for j in range(len(block)):
+            pending[j], places[j] = start + j, home(block[j], mask)
+        left = len(block)
+        while left:
+            kept = np.uint64(0)
+            for j in range(left):
+                i, at = pending[j], places[j]
+                position, is_other = slots[at, 1], slots[at, 0] != keys[i]
+                out[i] = first + position
+                pending[kept], places[kept] = i, (at + np.uint64(1)) & mask
+                kept += np.uint64(is_other & (position >= 0))
+            left = np.int64(kept)  # type: ignore[assignment]
+
+
+@numba.njit(types.boolean(WORDS, BYTES, WORDS, BYTES, types.int64, OUT), nogil=True, cache=True)
+def confirm(
+    offsets: HostArray,
+    data: HostArray,
+    known_offsets: HostArray,
+    known_data: HostArray,
+    first: int,
+    out: HostArray,
 ) -> bool:
-    if a[i + 1] - a[i] != b[j + 1] - b[j]:
-        return False
-    differences = 0
-    for k in range(a[i + 1] - a[i]):
-        differences |= text[a[i] + k] ^ other[b[j] + k]
-    return differences == 0
+    """Unmatch each string that has only its digest in common with a known one. True if none."""
+    text, known, bounds = span(data), span(known_data), np.int64(known_offsets.ctypes.data)
+    last, is_right = len(out) - 1, True
+    for i in range(len(out)):
+        _prefetch(bounds + 8 * (out[min(i + 2 * AHEAD, last)] - first))
+        _prefetch(known[0] + known_offsets[max(out[min(i + AHEAD, last)] - first, 0)])
+        j = out[i] - first
+        if j >= 0 and not same(
+            text, offsets[i], offsets[i + 1], known, known_offsets[j], known_offsets[j + 1]
+        ):
+            out[i], is_right = first - 1, False
+    return is_right
 
 
-@numba.njit(
-    types.void(_SLOTS, WORDS, WORDS, _BYTES, WORDS, _BYTES, types.int64[::1]),
-    nogil=True,
-    cache=True,
-)
-def _probe(
-    slots: _Int64s,
-    keys: _Int64s,
-    offsets: _Int64s,
-    data: NDArray[np.uint8],
-    known_offsets: _Int64s,
-    known_data: NDArray[np.uint8],
-    out: _Int64s,
-) -> None:
-    """With offsets, the keys are digests, and the strings themselves must match too."""
-    mask, is_text = len(slots) - 1, len(offsets) > 0
-    for first in range(0, len(keys), _BLOCK):
-        block = range(first, min(first + _BLOCK, len(keys)))
-        for i in block:  # no branch depends on these loads, so their cache misses overlap
-            out[i] = slots[_slot(keys[i], mask), 1]
-        for i in block:
-            at, position = _slot(keys[i], mask), out[i]
-            while position >= 0 and not (
-                slots[at, 0] == keys[i]
-                and (not is_text or _same(offsets, data, i, known_offsets, known_data, position))
-            ):
-                at = (at + 1) & mask
-                position = slots[at, 1]
-            out[i] = position
+def free_slots(keys: int) -> HostArray:
+    """Enough that this many keys fill less than half."""
+    return np.full((2 << keys.bit_length(), 2), -1, _INT64)
 
 
-def keys_of(values: pa.Array) -> tuple[_Int64s, _Int64s, NDArray[np.uint8]]:
-    """The keys, offsets and bytes of 64-bit values or of large binary."""
-    buffers, first, count = values.buffers(), values.offset, len(values)
-    if len(buffers) == 2:
-        keys = np.frombuffer(buffers[1], np.int64, count, first * 8)
-        return keys, np.zeros(0, np.int64), np.zeros(0, np.uint8)
-    values.validate(full=True)
-    offsets = np.frombuffer(buffers[1], np.int64, count + 1, first * 8)
-    data, keys = np.frombuffer(buffers[2] or b"", np.uint8), np.empty(count, np.int64)
-    _digest(offsets, data, keys)
-    return keys, offsets, data
+def keys_of(values: HostArray | pa.Array) -> tuple[HostArray, tuple[HostArray, ...]]:
+    """The keys of integers, 64-bit Arrow values or large strings; and the `parts` of strings."""
+    if isinstance(values, np.ndarray):
+        return words(values), ()
+    if values.type.num_buffers == 2 and values.type.bit_width == 64:
+        return np.frombuffer(values.buffers()[1], _INT64, len(values), values.offset * 8), ()
+    text, keys = parts(values), empty((len(values),), _INT64)
+    _digest(*text, keys)
+    return keys, text
 
 
 class HashTable:
     """Finds values among distinct `known` ones, which are not empty and have no nulls."""
 
     def __init__(self, known: pa.Array) -> None:
-        if known.type != pa.large_binary() and known.type.bit_width != 64:
-            raise TypeError(f"Cannot hash {known.type}")
-        keys, *self._text = keys_of(known)
-        self._type = known.type
-        self._slots = np.full((2 << len(known).bit_length(), 2), -1, np.int64)
-        _insert(self._slots, keys)
+        keys, self._text = keys_of(known)
+        self._slots = free_slots(len(keys))
+        self.is_usable: bool = insert(self._slots, keys)
+        """False if two known strings have one digest, so that the second would not be found."""
 
-    def positions(self, values: pa.Array) -> _Int64s:
-        """Where each value is among the known ones, or -1. Arbitrary for a null."""
-        if values.type != self._type:
-            raise TypeError(f"Expected {self._type}, not {values.type}")
-        out = np.empty(len(values), np.int64)
+    def positions(self, values: HostArray | pa.Array, first: int) -> HostArray:
+        """Where each value is, counted from `first`, or else `first - 1`. Arbitrary for a null."""
+        out = empty((len(values),), _INT64)
         if len(values):
-            _probe(self._slots, *keys_of(values), *self._text, out)
+            keys, text = keys_of(values)
+            _probe(self._slots, keys, first, out)
+            if text or self._text:
+                confirm(*text, *self._text, first, out)
         return out

@@ -60,16 +60,20 @@ class Operator(ABC):
         plan = self._plan  # read once, because another thread may put in the plan of another schema
         if plan is None or not _is_same(plan.given, given.schema):
             plan = self._plan = self._planned(given.schema)
-        columns, is_as_planned = dict(given.items()), True
+        columns: dict[str, Any] = dict.fromkeys(plan.made.column_names)  # for their order
+        is_as_planned = True
+        columns.update(given.items())
         for name, (schema, run) in plan.steps.items():
             source = given[name]
-            made = Column(schema, run(source.on_host()))
-            if source.framework is not NUMPY:
-                made = made.to(source.backend, None if source.device == "cpu" else source.device)
-                is_as_planned = False  # JAX may have narrowed it
-            columns[schema.name] = made
-        ordered = [columns[name] for name in plan.made.column_names]
-        return Table(ordered, plan.made) if is_as_planned else Table.unchecked(ordered)
+            if source.framework is NUMPY:
+                columns[schema.name] = Column(schema, run(source.layout))
+                continue
+            device = None if source.device == "cpu" else source.device
+            columns[schema.name] = Column(schema, run(source.on_host())).to(source.backend, device)
+            is_as_planned = False  # JAX may have narrowed it
+        if is_as_planned:
+            return Table(columns.values(), plan.made)
+        return Table.unchecked(list(columns.values()))
 
     def _planned(self, given: Schema) -> _Plan:
         by_column = {

@@ -10,16 +10,18 @@ import numpy as np
 import pyarrow as pa
 
 from merlin_arrow.backends.memory import empty
-from merlin_arrow.backends.numpy import HOST
 from merlin_arrow.errors import ConversionError, SchemaError
 from merlin_arrow.ops.base import Operator, Step, each, succeeding
-from merlin_arrow.ops.values import Values, elementwise
+from merlin_arrow.ops.values import elementwise
+from merlin_arrow.ops.weights import Weights
 from merlin_arrow.pipeline import Vocabulary
 from merlin_arrow.pipeline.dataset import whole_number
 from merlin_arrow.schema import ColumnSchema, DType, Tags
 from merlin_arrow.schema.schema import Names
 from merlin_arrow.schema.tags import TagSet
-from merlin_arrow.table import Column, column
+from merlin_arrow.table import column
+from merlin_arrow.table.innermost import Values
+from merlin_arrow.table.layout import Layout
 
 Sizes = int | Mapping[str, int]
 # Up to this size, copying rows of the identity matrix beats clearing memory and setting ones.
@@ -40,7 +42,12 @@ class Encode(Operator):
         vocabulary: Vocabulary = settings["vocabulary"]
         properties = encoded_schema(vocabulary, schema).properties
         new = succeeding(schema, "int64").with_tags(Tags.CATEGORICAL).with_properties(properties)
-        return Step(new, lambda layout: vocabulary.encode(Column(schema, layout)).layout)
+
+        def run(layout: Layout) -> Layout:
+            values = Values(schema, layout)
+            return values.replaced(Layout(vocabulary.ids_of(values)), same_nulls=False)
+
+        return Step(new, run)
 
 
 class HashBucket(Operator):
@@ -94,7 +101,7 @@ class OneHot(Operator):
     def step(self, schema: ColumnSchema, **settings: Any) -> Step:
         self.require(schema, ("bool", "int", "uint"), "integer ids")
         size, dtype = settings["size"] or _classes(schema), DType(settings["dtype"])
-        identity = np.eye(size, dtype=dtype.storage) if size <= _MOST_COPIED else None
+        identity = Weights(np.eye(size, dtype=dtype.storage)) if size <= _MOST_COPIED else None
 
         def compute(values: Values) -> Any:
             ids = values.blanked().astype(np.int64, copy=False)
@@ -102,7 +109,7 @@ class OneHot(Operator):
                 reason = f"but ids run from 0 to {size - 1}"
                 raise values.refusal(wrong, reason, "Give a greater size, or encode it first.")
             if identity is not None:
-                return HOST.take(identity, ids)
+                return identity.take(ids)
             out = empty((len(ids), size), dtype.storage)
             out.view(np.uint8).fill(0)
             out.reshape(-1)[np.arange(0, out.size, size) + ids] = 1

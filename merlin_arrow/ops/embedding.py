@@ -11,13 +11,13 @@ from merlin_arrow.backends.casting import checked_cast
 from merlin_arrow.errors import ConversionError, SchemaError
 from merlin_arrow.ops.base import Operator, Step, succeeding
 from merlin_arrow.ops.categories import encoded_schema, searchable
-from merlin_arrow.ops.values import Values, elementwise
+from merlin_arrow.ops.values import elementwise
 from merlin_arrow.ops.weights import Weights
 from merlin_arrow.pipeline import Vocabulary
 from merlin_arrow.pipeline.dataset import whole_number
 from merlin_arrow.schema import ColumnSchema, Tags
 from merlin_arrow.schema.schema import Names
-from merlin_arrow.table import Column
+from merlin_arrow.table.innermost import Values
 
 _REMEDY = "Pass default= a vector or default_row= a row for such ids."
 
@@ -77,14 +77,13 @@ class Embedding(Operator):
             self.require(schema, ("int", "uint"), "row numbers, unless it is given ids=")
         else:
             encoded_schema(vocabulary, schema)
-        scalar = schema.with_shape((None,))
 
         def compute(values: Values) -> HostArray:
             if vocabulary is None:
                 rows = values.array.astype(np.int64, copy=False)
                 reason = f"but the weights have the rows 0 to {len(table) - 1}"
             else:
-                rows = self._rows_of(vocabulary, Column(scalar, values.flat))
+                rows = self._rows_of(vocabulary, values)
                 reason = "which is not among the ids"
             missing = values.outside(rows, len(table))
             if missing is not None and self._default is None:
@@ -97,11 +96,11 @@ class Embedding(Operator):
         new = succeeding(schema, table.dtype).with_shape((*schema.shape.dims, *table.shape[1:]))
         return elementwise(schema, new.with_tags(Tags.EMBEDDING), compute)
 
-    def _rows_of(self, vocabulary: Vocabulary, given: Column) -> HostArray:
+    def _rows_of(self, vocabulary: Vocabulary, values: Values) -> HostArray:
         """The row for each value, which is negative for one that is unknown."""
-        ids: HostArray = vocabulary.encode(given).values
+        ids = vocabulary.ids_of(values)
         if len(self._weights.array) == len(vocabulary):
-            return ids - vocabulary.ids.first
+            return np.subtract(ids, vocabulary.ids.first, out=ids)
         return np.where(ids < vocabulary.ids.first, -1, ids)
 
 

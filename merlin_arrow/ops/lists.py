@@ -45,23 +45,24 @@ class ListSlice(Operator):
 
         def run(layout: Layout) -> Layout:
             bounds, child = layouts.outer_offsets(HOST, layout), layouts.items(HOST, layout)
-            lengths = bounds[1:] - bounds[:-1]
-            firsts = _position(start, lengths)
-            offsets = HOST.offsets(np.maximum(_position(stop, lengths) - firsts, 0))
-            starts = bounds[:-1] + firsts
+            begins, ends = bounds[:-1], bounds[1:]
+            starts = _position(start, begins, ends)
+            offsets = HOST.offsets(np.maximum(_position(stop, begins, ends) - starts, 0))
             if child.offsets or child.is_opaque:
                 child = layouts.take_rows(HOST, child, HOST.runs(starts, offsets))
             else:
                 child = child.map(lambda array: HOST.take_runs(array, starts, offsets))
             if new.is_fixed:
-                return layouts.fixed(HOST, child, len(lengths), new.min, layout.row_masks())
+                return layouts.fixed(HOST, child, len(starts), new.min, layout.row_masks())
             return layouts.ragged(child, offsets, layout.row_masks())
 
         return Step(schema.with_shape((rows, new, *inner)).evolve(origin=None), run)
 
 
-def _position(index: int, lengths: HostArray) -> HostArray:
-    return np.minimum(lengths, index) if index >= 0 else np.maximum(lengths + index, 0)
+def _position(index: int, begins: HostArray, ends: HostArray) -> HostArray:
+    if index in (0, _LONGEST):
+        return ends if index else begins
+    return np.minimum(begins + index, ends) if index > 0 else np.maximum(ends + index, begins)
 
 
 def _lengths(old: Dimension, start: int, stop: int) -> Dimension:

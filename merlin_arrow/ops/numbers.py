@@ -15,11 +15,12 @@ from merlin_arrow.backends.casting import holds_all
 from merlin_arrow.backends.memory import aligned_copy, empty
 from merlin_arrow.errors import ConversionError, SchemaError
 from merlin_arrow.ops.base import Operator, Step, each, succeeding
-from merlin_arrow.ops.values import Values, elementwise
+from merlin_arrow.ops.values import elementwise
 from merlin_arrow.pipeline import Dataset
 from merlin_arrow.pipeline.sinks import tables_of
 from merlin_arrow.schema import ColumnSchema, Domain, DType, Tags
 from merlin_arrow.schema.schema import Names
+from merlin_arrow.table.innermost import Values
 from merlin_arrow.table.nulls import fill_value
 
 _NUMBERS = ("bool", "int", "uint", "float")
@@ -56,7 +57,7 @@ class Normalize(Operator):
             for table in tables:
                 for name in table.schema.lookup(columns):
                     checker.require(table[name].schema, _NUMBERS, "numbers")
-                    values = Values(table[name].schema, table[name].on_host(detach=True))
+                    values = Values.of(table[name])
                     moments.setdefault(name, _Moments()).add(values)
         for name, found in moments.items():
             if not found.count:
@@ -170,11 +171,12 @@ def _increasing(
         formula(numbers, out := empty(numbers.shape, work))
         return out if work == dtype.storage else aligned_copy(out, dtype.storage)
 
+    strictly = np.errstate(all="raise", under="ignore")(apply)
+
     def compute(values: Values) -> HostArray:
         numbers = values.blanked()
         try:
-            with np.errstate(all="raise", under="ignore"):
-                return apply(numbers)
+            return strictly(numbers)
         except FloatingPointError:
             with np.errstate(all="ignore"):
                 result = apply(numbers)

@@ -5,17 +5,23 @@ from __future__ import annotations
 import mmap
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from merlin_arrow.backends import HostArray
+from merlin_arrow.backends.deferred import may_import
 from merlin_arrow.backends.numpy import HOST
 from merlin_arrow.errors import DataError, SchemaError
 from merlin_arrow.ops.display import digest, shown
 from merlin_arrow.table import column
 
+if TYPE_CHECKING:
+    from merlin_arrow.backends.gathering import Rows
+
 _SAMPLED_ROWS = 256
+# The kernel overlaps cache misses, so a table that outgrows the cache, at 4 MiB, is worth it alone.
+_COST = 8
 
 
 class Weights:
@@ -29,6 +35,11 @@ class Weights:
                 f"The weights are {self.array.dtype} of the shape {self.array.shape}",
                 "Give numbers of the shape [ids, dim].",
             )
+        self._rows: Rows | None = None
+        if self.array.flags.c_contiguous and may_import("gathering", _COST * self.array.nbytes):
+            from merlin_arrow.backends.gathering import PIECE, Rows
+
+            self._rows = Rows(self.array) if self.array[0].nbytes >= PIECE else None
         if expected not in (None, self._file_digest):
             raise DataError(
                 f"{self.path} has changed since its operator was pickled", "Make the operator anew."
@@ -36,6 +47,8 @@ class Weights:
 
     def take(self, rows: HostArray) -> HostArray:
         """A copy of `rows`. One that is out of range gives some other row."""
+        if self._rows is not None:
+            return self._rows.take(rows)
         if self.array.flags.c_contiguous:
             return HOST.take(self.array, rows)  # type: ignore[no-any-return]
         # numpy's take would first copy the whole table.

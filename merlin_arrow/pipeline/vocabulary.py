@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import closing
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,21 +11,26 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from merlin_arrow.backends import HostArray
-from merlin_arrow.backends.numpy import worth_a_kernel
+from merlin_arrow.backends import NUMPY, HostArray
+from merlin_arrow.backends.deferred import may_import
+from merlin_arrow.backends.numpy import HOST
 from merlin_arrow.errors import ConversionError, SchemaError
 from merlin_arrow.io import vocabularies
 from merlin_arrow.io.files import PathLike
 from merlin_arrow.io.vocabularies import Entries, Ids
 from merlin_arrow.pipeline.dataset import Dataset, whole_number
 from merlin_arrow.pipeline.sinks import tables_of
+from merlin_arrow.pipeline.tally import Tally, merged, ranked, tally_of, without_nan
 from merlin_arrow.schema import ColumnSchema, DType, Tags
 from merlin_arrow.schema.schema import Names
+from merlin_arrow.schema.tags import TagSet
 from merlin_arrow.table import Column, column
-from merlin_arrow.table.elementwise import flat_values, padding, with_values
+from merlin_arrow.table.innermost import Values
+from merlin_arrow.table.layout import OWN, Layout
 
 if TYPE_CHECKING:
-    from merlin_arrow.backends.scatter import HashTable
+    from merlin_arrow.backends.gathering import Strings
+    from merlin_arrow.backends.hashing import HashTable
 
 _NUMBERS = ("bool", "int", "uint", "float")
 _TEXT = ("string", "binary")
@@ -47,16 +53,24 @@ class Vocabulary:
         given = column(values, name=name)
         if given.schema.is_list or given.schema.dtype.kind == "struct":
             raise SchemaError("A vocabulary is made of scalars", "To count lists, use fit().")
-        self._adopt(Entries(given.schema.name, flat_values(given), None, Ids()), None)
+        self._adopt(Entries(given.schema.name, given, None, Ids()), None)
 
-    def _adopt(self, entries: Entries, path: Path | None) -> Vocabulary:
+    def _hold(self, entries: Entries, path: Path | None) -> Vocabulary:
+        """Values that are known to be distinct, and of a type that columns hold."""
         self.name, self.ids, self.path = entries.name, entries.ids, path
-        self.values: pa.Array = flat_values(column(entries.values))
+        self.values: pa.Array = entries.values
         self.counts: pa.Array | None = entries.counts
         """How often each value was seen, if that is known."""
         self._dtype = DType(self.values.type)
         self._table: HashTable | None = None
-        self._keys = self._comparable(self.values, self.name)
+        return self
+
+    @cached_property
+    def _keys(self) -> pa.Array:
+        return self._comparable(self.values, self.name)
+
+    def _adopt(self, entries: Entries, path: Path | None) -> Vocabulary:
+        self._hold(entries._replace(values=Values.of(column(entries.values)).to_arrow()), path)
         if self._keys.null_count or len(pc.unique(self._keys)) < len(self._keys):
             raise SchemaError(
                 f"The vocabulary of {self.name!r} has a null or a repeated value",
@@ -119,19 +133,19 @@ class Vocabulary:
         least = whole_number("min_count", min_count)
         first = Ids().first
         most = None if max_size is None else whole_number("max_size", max_size, first) - first
-        tallies: list[pa.Table] = []
+        tallies: list[Tally] = []
+        unmerged = 0
         source = data.select(columns) if isinstance(data, Dataset) else data
         with closing(tables_of(source)) as tables:
             for table in tables:
                 chosen = table.select(columns)
-                tallies += map(_tally, chosen.columns)
-                if sum(map(len, tallies[1:])) > max(len(tallies[0]), _FEWEST_TO_MERGE):
-                    tallies = [_merged(tallies)]
-        tally = _merged(tallies)
-        tally = tally.filter(pc.greater_equal(tally["counts"], least))
-        tally = tally.sort_by([("counts", "descending"), ("values", "ascending")])
-        values, counts = (part[:most].combine_chunks() for part in tally.columns)
-        return cls._of(Entries("_".join(chosen), values, counts, Ids()))
+                for given in chosen.columns:
+                    tallies.append(tally_of(Values.of(given)))
+                    unmerged += len(tallies[-1].values) if len(tallies) > 1 else 0
+                if unmerged > max(len(tallies[0].values), _FEWEST_TO_MERGE):
+                    tallies, unmerged = [merged(tallies)], 0
+        values, counts = ranked(merged(tallies), least, most)
+        return cls.__new__(cls)._hold(Entries("_".join(chosen), values, counts, Ids()), None)
 
     def write(self, path: PathLike, overwrite: bool = False) -> Path:
         """Save in NVTabular's format, as `path` or as `unique.NAME.parquet` in that folder."""
@@ -166,27 +180,39 @@ class Vocabulary:
     def encode(self, data: Any) -> Column:
         """The `int64` id of each value, in the same lists and framework. NaN counts as null."""
         given = column(data)
-        name, ids = given.schema.name, self.ids
-        values = flat_values(given)
-        keys = self._comparable(values, name)
-        positions = self._positions(keys)
-        is_unknown = positions < 0 if ids.first - ids.oov > 1 else None
-        result = np.add(positions, ids.first, out=positions)  # the id before the first is unknown
-        is_null = np.asarray(keys.is_null()) if keys.null_count else None
-        for flags, reserved in ((is_null, ids.null), (padding(given), 0)):
-            if flags is not None:
-                result[flags] = reserved
-                is_unknown = None if is_unknown is None else is_unknown & ~flags
-        if is_unknown is not None and is_unknown.any():
+        values, old = Values.of(given), given.schema
+        schema = _of_ids(old.name, old.tags, self.cardinality - 1, self.name, self.path)
+        return _in_place_of(given, values, Layout(self.ids_of(values)), schema)
+
+    def ids_of(self, values: Values) -> HostArray:
+        """The flat ids of `encode`, in a new array."""
+        ids, keys, present = self.ids, values.array, values.present
+        table = self._hash_table(len(keys))
+        own, found = self._dtype, values.dtype
+        is_alike = found.kind == own.kind and (found.is_integer or found.name in _TEXT)
+        if table is None or not is_alike:
+            keys = self._comparable(values.to_arrow(), values.name)
+            present = np.asarray(keys.is_valid()) if keys.null_count else None
+        # Either way, what is not found gets the id before the first, which means unknown.
+        if table is not None:
+            result = table.positions(keys, ids.first)
+        elif len(self):
+            positions = np.asarray(pc.index_in(keys, self._keys).fill_null(-1))
+            result = np.add(positions, ids.first, dtype=np.int64)
+        else:
+            result = np.full(len(keys), ids.first - 1)
+        if present is not None:
+            result[~present] = ids.null
+        if values.padding is not None:
+            result[values.padding] = 0
+        if ids.first - ids.oov > 1 and (is_unknown := result == ids.first - 1).any():
             raise ConversionError(
-                f"{name!r} holds {values[int(is_unknown.argmax())]}, which NVTabular would hash "
-                f"into one of {ids.first - ids.oov} buckets, differently on the CPU and the GPU",
+                f"{values.name!r} holds {values.to_arrow()[int(is_unknown.argmax())]}, which "
+                f"NVTabular would hash into one of {ids.first - ids.oov} buckets, differently on "
+                "the CPU and the GPU",
                 "Encode this column with its workflow.",
             )
-        properties = {"domain": {"min": 0, "max": self.cardinality - 1, "name": self.name}}
-        stored = {} if self.path is None else {"cat_path": str(self.path)}
-        schema = ColumnSchema(name, tags=given.schema.tags, properties=properties | stored)
-        return with_values(given, result, schema.with_tags(Tags.CATEGORICAL))
+        return result
 
     def decode(self, ids: Any) -> Column:
         """The value of each id, or null for a reserved one. An id that is not one raises."""
@@ -194,18 +220,38 @@ class Vocabulary:
         name, dtype = given.schema.name, given.schema.dtype
         if not dtype.is_integer and dtype.kind != "null":
             raise ConversionError(f"{name!r} is {dtype}, and ids are integers", "Cast it first.")
-        numbers = flat_values(given.conformed(ColumnSchema(name, dtype="int64")))
-        numbers = np.asarray(numbers.fill_null(0))
-        if (is_padding := padding(given)) is not None:
-            numbers = np.where(is_padding, 0, numbers)
-        if (wrong := (numbers < 0) | (numbers >= self.cardinality)).any():
+        values = Values.of(given)
+        numbers = values.blanked() if dtype.is_integer else np.zeros(len(values.array), np.int64)
+        wide = numbers.astype(np.int64, copy=False)
+        if (wrong := values.outside(wide, self.cardinality)) is not None:
             raise ConversionError(
                 f"{name!r} holds {numbers[wrong][0]}, but ids run from 0 to {self.cardinality - 1}",
                 "Use the vocabulary that encoded it.",
             )
-        positions = pa.array(numbers - self.ids.first, mask=numbers < self.ids.first)
-        schema = ColumnSchema(name, tags=given.schema.tags)
-        return with_values(given, self.values.take(positions), schema)
+        schema = _described(name, given.schema.tags, self._dtype.name)
+        return _in_place_of(given, values, self._values_of(wide), schema)
+
+    @cached_property
+    def _by_id(self) -> Any:
+        """The values as a layout holds them, after a null for each reserved id."""
+        blanks = pa.nulls(self.ids.first, self.values.type)
+        return column(pa.concat_arrays([blanks, self.values])).values
+
+    @cached_property
+    def _strings(self) -> Strings:
+        from merlin_arrow.backends.gathering import Strings
+
+        return Strings(self._by_id)
+
+    def _values_of(self, ids: HostArray) -> Layout:
+        known, dtype = self._by_id, self._dtype
+        is_known = ids >= self.ids.first
+        present = None if np.count_nonzero(is_known) == len(ids) else is_known
+        if not dtype.is_opaque:
+            return Layout(HOST.take(known, ids), (), {} if present is None else {(0, OWN): present})
+        if dtype.name in _TEXT and may_import("gathering", len(ids)):
+            return Layout(self._strings.take(ids, present))
+        return Layout(known.take(ids))
 
     def _comparable(self, values: pa.Array, name: str) -> pa.Array:
         """`values` in the one type that this vocabulary is searched in, with NaN as null."""
@@ -213,7 +259,7 @@ class Vocabulary:
         family = next((x for x in (_NUMBERS, _TEXT) if own.kind in x), (own.kind,))
         if own.kind == "null":
             return values
-        if found.is_float and family is not _NUMBERS and not len(_without_nan(values).drop_null()):
+        if found.is_float and family is not _NUMBERS and not len(without_nan(values).drop_null()):
             values = pa.nulls(len(values))  # pandas makes floats of a column that has no value
         elif found.kind not in (*family, "null"):
             raise ConversionError(
@@ -227,59 +273,38 @@ class Vocabulary:
                 own.kind, own
             )
         )
-        values = _without_nan(values)
+        values = without_nan(values)
         if values.type != wide.arrow:
             values = column(values, name=name).conformed(ColumnSchema(name, dtype=wide)).to_arrow()
         return values
 
-    def _positions(self, keys: pa.Array) -> HostArray:
-        if not len(self):
-            return np.full(len(keys), -1)
-        is_hashable = self._dtype.kind in _TEXT or keys.type.bit_width == 64
+    def _hash_table(self, size: int) -> HashTable | None:
+        """The table, once it is worth building. Until then, and for odd types, Arrow searches."""
         if (
             self._table is None
-            and is_hashable
-            and worth_a_kernel(_SEARCH_COST * (len(self) + len(keys)))
+            and len(self)
+            and (self._dtype.kind in _TEXT or self._keys.type.bit_width == 64)
+            and may_import("hashing", _SEARCH_COST * (len(self) + size))
         ):
-            from merlin_arrow.backends.scatter import HashTable
+            from merlin_arrow.backends.hashing import HashTable
 
             self._table = HashTable(self._keys)
-        if self._table is not None:
-            return self._table.positions(keys)
-        return np.array(pc.index_in(keys, self._keys).fill_null(-1), np.int64)
+        return self._table if self._table is not None and self._table.is_usable else None
 
 
-def _without_nan(values: pa.Array) -> pa.Array:
-    if not pa.types.is_floating(values.type):
-        return values
-    wide = pc.add(values.cast(pa.float64()), 0.0)  # which makes -0.0 the same as 0.0
-    return pc.if_else(pc.is_nan(wide), None, wide)
+@lru_cache(maxsize=4096)
+def _described(name: str, tags: TagSet, dtype: str) -> ColumnSchema:
+    return ColumnSchema(name, dtype=dtype, tags=tags)
 
 
-def _tally(given: Column) -> pa.Table:
-    values = _without_nan(flat_values(given))
-    if (is_padding := padding(given)) is not None:
-        values = values.filter(~is_padding)
-    return pa.Table.from_struct_array(pc.value_counts(values.drop_null()))
+@lru_cache(maxsize=4096)
+def _of_ids(name: str, tags: TagSet, most: int, domain: str, path: Path | None) -> ColumnSchema:
+    properties = {"domain": {"min": 0, "max": most, "name": domain}}
+    stored = {} if path is None else {"cat_path": str(path)}
+    schema = ColumnSchema(name, dtype="int64", tags=tags, properties=properties | stored)
+    return schema.with_tags(Tags.CATEGORICAL)
 
 
-def _merged(tallies: list[pa.Table]) -> pa.Table:
-    tallies = [tally for tally in tallies if len(tally)] or tallies[:1]
-    kinds = {tally["values"].type for tally in tallies}
-    error = SchemaError(f"One vocabulary cannot hold {sorted(map(str, kinds))}", "Cast them first.")
-    is_whole = any(map(pa.types.is_integer, kinds))
-    # pandas makes floats of the integers in any chunk that has a null.
-    widened = {pa.float64(): pa.int64()} if is_whole else {}
-    if len({"int" if pa.types.is_integer(widened.get(x, x)) else x for x in kinds}) > 1:
-        raise error
-    try:
-        alike = [
-            x.set_column(0, "values", x[0].cast(widened.get(x[0].type, x[0].type))) for x in tallies
-        ]
-        joined = pa.concat_tables(alike, promote_options="permissive")
-    except pa.ArrowInvalid as cause:
-        raise error from cause
-    if len(tallies) == 1:
-        return joined
-    summed = joined.group_by("values").aggregate([("counts", "sum")])
-    return pa.table({"values": summed["values"], "counts": summed["counts_sum"]})
+def _in_place_of(given: Column, values: Values, flat: Layout, schema: ColumnSchema) -> Column:
+    made = Column(schema.evolve(shape=given.schema.shape), values.replaced(flat, same_nulls=False))
+    return made if given.framework is NUMPY else made.to(given.backend)
