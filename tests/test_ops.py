@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import merlin_arrow as ma
 from merlin_arrow import ops
+from merlin_arrow.backends import deferred
 from tests.support import run_python
 
 WEIGHTS = np.arange(1, 21, dtype=np.float32).reshape(10, 2)
@@ -248,6 +249,17 @@ def test_a_mapped_file_pickles_by_path(tmp_path, opened, order):
     np.save(path, weights + 1)
     with pytest.raises(ma.DataError, match="has changed"):
         pickle.loads(stored)
+
+
+@pytest.mark.parametrize("shape", [(7, 31), (7, 32), (7, 33), (1, 64), (7, 5, 20)])
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+def test_rows_of_any_width_come_through_the_kernel(shape, dtype, monkeypatch):
+    monkeypatch.setattr(deferred, "worth_a_kernel", lambda _: True)
+    weights = np.random.default_rng(0).integers(1, 256, shape).astype(dtype)
+    lookup, ids = ops.Embedding("x", weights, default=0), np.arange(-20, 20, dtype=np.int32)
+    expected = [weights[i] if 0 <= i < len(weights) else 0 * weights[0] for i in ids]
+    np.testing.assert_array_equal(lookup({"x": ids})["x_embedding"].values, expected)
+    assert lookup({"x": ids[:0]})["x_embedding"].values.shape == (0, *shape[1:])
 
 
 def test_part_of_a_mapped_file_is_not_taken_for_the_whole(tmp_path):

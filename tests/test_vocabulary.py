@@ -79,6 +79,65 @@ def test_many_values(search):
         assert encoded.to_pylist() == [lookup.get(value, 2) for value in asked[5:].tolist()]
 
 
+def ranking(values):
+    return sorted(Counter(values).items(), key=lambda pair: (-pair[1], pair[0]))
+
+
+def fitted_pairs(data):
+    vocabulary = ma.Vocabulary.fit({"x": data}, "x")
+    return list(zip(vocabulary.values.to_pylist(), vocabulary.counts.to_pylist(), strict=True))
+
+
+@given(st.binary(max_size=20), st.lists(st.lists(st.sampled_from(b"\0a\xff"), max_size=40)))
+def test_strings_that_differ_in_one_byte_or_in_length(search, prefix, tails):
+    seen = [prefix + bytes(tail) for tail in tails]
+    assert fitted_pairs(pa.array([b"cut", *seen], pa.binary())[1:]) == ranking(seen)
+    known = list(dict.fromkeys(seen))
+    near = [x[:i] + b"b" + x[i + 1 :] for x in known for i in range(len(x) + 1)]
+    vocabulary, asked = ma.Vocabulary(pa.array(known, pa.binary())), seen + near
+    ids = vocabulary.encode(asked)
+    assert ids.to_pylist() == [known.index(x) + 3 if x in known else 2 for x in asked]
+    assert vocabulary.decode(ids).to_pylist() == [x if x in known else None for x in asked]
+
+
+def test_strings_with_one_digest_stay_apart(monkeypatch):
+    from merlin_arrow.backends import hashing
+
+    def by_length(offsets, data, out):
+        out[:] = np.diff(offsets)
+
+    monkeypatch.setattr(deferred, "worth_a_kernel", lambda _: True)
+    monkeypatch.setattr(hashing, "_digest", by_length)
+    for size in (1, 7, 8, 9, 16, 17, 30):
+        known = "a" * size
+        others = [known[:i] + "b" + known[i + 1 :] for i in range(size)]
+        assert ma.Vocabulary([known]).encode([known, *others]).to_pylist() == [3] + [2] * size
+        assert ma.Vocabulary([known, others[0]]).encode([others[0], known]).to_pylist() == [4, 3]
+        assert fitted_pairs([*others, known, known]) == ranking([*others, known, known])
+
+
+@pytest.mark.parametrize("dtype", [np.int64, str])
+def test_fitting_many_values_and_great_counts(dtype, search):
+    rare = np.random.default_rng(0).integers(-(10**9), 10**9, 40_000)
+    seen = np.concatenate([rare, rare[::3], np.repeat([1, 2, 3], [65_535, 70_000, 65_534])])
+    assert fitted_pairs(seen.astype(dtype)) == ranking(seen.astype(dtype).tolist())
+    parts = ({"x": part} for part in np.array_split(seen.astype(dtype), 7))
+    whole, streamed = (ma.Vocabulary.fit(x, "x") for x in ({"x": seen.astype(dtype)}, parts))
+    assert (streamed, streamed.counts) == (whole, whole.counts)
+
+
+@pytest.mark.parametrize("dtype", [f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64)])
+def test_integers_at_the_ends_of_their_range(dtype, search):
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    for seen in ([low, high, high] * 100, [high, high - 1, high], [low + 1, low, low + 1]):
+        data = np.array(seen, dtype)[::-1]
+        assert fitted_pairs(data) == ranking(seen)
+        vocabulary = ma.Vocabulary.fit({"x": data}, "x")
+        assert vocabulary.decode(vocabulary.encode(data)).to_pylist() == seen[::-1]
+    with pytest.raises(ma.ConversionError, match=f"holds {high}, but ids run"):
+        vocabulary.decode(np.array([3, high], dtype))
+
+
 def test_columns_keep_their_framework_shape_and_tags(backend):
     vocabulary = ma.Vocabulary(["a", "b"], name="word")
     schema = [ma.ColumnSchema("x", tags=["item", "continuous"])]

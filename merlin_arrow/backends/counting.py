@@ -40,8 +40,8 @@ def _number(
     return done, found
 
 
-def counted(values: pa.Array) -> tuple[pa.Array, HostArray] | None:
-    """The distinct ones of some large strings, and their counts. None if two have one digest."""
+def numbered(values: pa.Array) -> tuple[pa.Array, HostArray] | None:
+    """The distinct ones of some large strings, and which each is. None if two have one digest."""
     (keys, text), rows = keys_of(values), len(values)
     slots, codes, firsts = free_slots(min(rows, _FIRST_KEYS)), *empty((2, rows), keys.dtype)
     done, found = _number(slots, keys, codes, firsts, 0, 0)
@@ -50,7 +50,7 @@ def counted(values: pa.Array) -> tuple[pa.Array, HostArray] | None:
         insert(slots, keys[firsts[:found]])
         done, found = _number(slots, keys, codes, firsts, done, found)
     distinct = values.take(pa.array(firsts[:found]))
-    return (distinct, np.bincount(codes)) if confirm(*text, *parts(distinct), 0, codes) else None
+    return (distinct, codes) if confirm(*text, *parts(distinct), 0, codes) else None
 
 
 @numba.njit(types.void(WORDS, BYTES, OUT), nogil=True, cache=True)

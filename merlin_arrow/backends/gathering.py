@@ -1,4 +1,4 @@
-"""Looking up rows and strings by id. An id that is out of range gives the last. Imports numba."""
+"""Looking up rows and strings by id. Any id is safe, but callers check the range. Imports numba."""
 
 from __future__ import annotations
 
@@ -49,6 +49,28 @@ class Rows:
         return np.ndarray((len(ids), *self._shape), self._dtype, out)
 
 
+@numba.njit(
+    [types.boolean(x[::1], WORDS, types.uint64, x[::1]) for x in (types.int32, types.int64)],
+    nogil=True,
+    cache=True,
+)
+def _numbers(table: HostArray, ids: HostArray, first: np.uint64, out: HostArray) -> bool:
+    last, is_inside = np.uint64(len(table) - 1), True
+    for i in range(len(ids)):
+        at = np.uint64(ids[i])
+        if at > last:
+            return False
+        is_inside &= bool(first <= at)
+        out[i] = table[at]
+    return is_inside
+
+
+def take_numbers(table: HostArray, ids: HostArray, first: int) -> tuple[HostArray, bool]:
+    """Of int32 or int64, up to any id out of range; and whether all are in it, from `first` on."""
+    out = empty(ids.shape, table.dtype)
+    return out, _numbers(table, words(ids), first, out)
+
+
 @numba.njit(types.void(WORDS, WORDS, OUT, OUT), nogil=True, cache=True)
 def _measure(offsets: HostArray, ids: HostArray, starts: HostArray, ends: HostArray) -> None:
     total, last = 0, np.uint64(len(offsets) - 2)
@@ -63,13 +85,14 @@ def _measure(offsets: HostArray, ids: HostArray, starts: HostArray, ends: HostAr
 @numba.njit(types.void(BYTES, WORDS, WORDS, types.uint8[::1]), nogil=True, cache=True)
 def _strings(data: HostArray, starts: HostArray, ends: HostArray, out: HostArray) -> None:
     source, target = np.int64(data.ctypes.data), np.int64(out.ctypes.data)
+    most, room = len(data) - PIECE, len(out) - PIECE
     for i in range(len(starts)):
-        _prefetch(source + starts[min(i + _AHEAD, len(starts) - 1)])
+        _prefetch(source + starts[np.uint64(min(i + _AHEAD, len(starts) - 1))])
         start, at, size = starts[i], ends[i], ends[i + 1] - ends[i]
         # With a constant size the copy is one move, and the next string covers the excess.
-        if size <= PIECE and start + PIECE <= len(data) and at + PIECE <= len(out):
+        if size <= PIECE and start <= most and at <= room:
             _copy(target + at, source + start, PIECE)
-        else:
+        elif size:  # or else the compiler joins the two calls
             _copy(target + at, source + start, size)
 
 

@@ -11,7 +11,7 @@ from merlin_arrow.backends.base import HostArray
 from merlin_arrow.backends.kernels import _prefetch
 from merlin_arrow.backends.memory import empty
 from merlin_arrow.backends.mixing import GAMMA, splitmix64
-from merlin_arrow.backends.text import BYTES, OUT, WORD, WORDS, parts, same, span, word, words
+from merlin_arrow.backends.text import BYTES, OUT, WORD, WORDS, load, parts, same, span, word, words
 
 SLOTS = types.int64[:, ::1]
 _INT64 = np.dtype(np.int64)
@@ -23,7 +23,7 @@ AHEAD = 16
 @numba.njit(inline="always")
 def home(key: int, mask: int) -> np.uint64:
     """The first slot to try. Unsigned, so that numba does not test it for a negative index."""
-    return splitmix64(np.uint64(key)) & np.uint64(mask)
+    return np.uint64(splitmix64(np.uint64(key))) & np.uint64(mask)
 
 
 @numba.njit(types.void(WORDS, BYTES, OUT), nogil=True, cache=True)
@@ -33,10 +33,14 @@ def _digest(offsets: HostArray, data: HostArray, out: HostArray) -> None:
     for i in range(len(out)):
         at, end = offsets[i], offsets[i + 1]
         state = np.uint64(end - at) * GAMMA
-        while at < end:
-            state = splitmix64(state ^ word(text, at, end))
-            at += WORD
-        out[i] = state
+        if end - at >= WORD:
+            while at < end - WORD:
+                state = splitmix64(state ^ load(text[0] + at))
+                at += WORD
+            state ^= load(text[0] + end - WORD)
+        elif at < end:
+            state ^= word(text, at, end)
+        out[i] = state  # which `home` mixes once more
 
 
 @numba.njit(types.boolean(SLOTS, WORDS), nogil=True, cache=True)
@@ -54,21 +58,24 @@ def insert(slots: HostArray, keys: HostArray) -> bool:
 
 @numba.njit(types.void(SLOTS, WORDS, types.int64, OUT), nogil=True, cache=True)
 def _probe(slots: HostArray, keys: HostArray, first: int, out: HostArray) -> None:
-    """In rounds over the keys not yet settled. No branch waits for a load, so misses overlap."""
-    mask = np.uint64(len(slots) - 1)
-    pending, places = np.empty(_BLOCK, np.uint64), np.empty(_BLOCK, np.uint64)
+    """In rounds over the keys not yet settled. No branch waits for a load, so misses overlap.
+
+    `out` may be `keys`.
+    """
+    mask, scratch = np.uint64(len(slots) - 1), np.empty((3, _BLOCK), np.uint64)
+    rows, wanted, places = scratch[0], scratch[1], scratch[2]
     for start in range(0, len(keys), _BLOCK):
         block = keys[start : start + _BLOCK]
         for j in range(len(block)):
-            pending[j], places[j] = start + j, home(block[j], mask)
+            rows[j], wanted[j], places[j] = start + j, block[j], home(block[j], mask)
         left = len(block)
         while left:
             kept = np.uint64(0)
             for j in range(left):
-                i, at = pending[j], places[j]
-                position, is_other = slots[at, 1], slots[at, 0] != keys[i]
+                i, key, at = rows[j], wanted[j], places[j]
+                position, is_other = slots[at, 1], np.uint64(slots[at, 0]) != key
                 out[i] = first + position
-                pending[kept], places[kept] = i, (at + np.uint64(1)) & mask
+                rows[kept], wanted[kept], places[kept] = i, key, (at + np.uint64(1)) & mask
                 kept += np.uint64(is_other & (position >= 0))
             left = np.int64(kept)  # type: ignore[assignment]
 
@@ -84,13 +91,14 @@ def confirm(
 ) -> bool:
     """Unmatch each string that has only its digest in common with a known one. True if none."""
     text, known, bounds = span(data), span(known_data), np.int64(known_offsets.ctypes.data)
-    last, is_right = len(out) - 1, True
+    last, is_right, one = len(out) - 1, True, np.uint64(1)
     for i in range(len(out)):
-        _prefetch(bounds + 8 * (out[min(i + 2 * AHEAD, last)] - first))
-        _prefetch(known[0] + known_offsets[max(out[min(i + AHEAD, last)] - first, 0)])
-        j = out[i] - first
-        if j >= 0 and not same(
-            text, offsets[i], offsets[i + 1], known, known_offsets[j], known_offsets[j + 1]
+        far, near = np.uint64(min(i + 2 * AHEAD, last)), np.uint64(min(i + AHEAD, last))
+        _prefetch(bounds + 8 * (out[far] - first))
+        _prefetch(known[0] + known_offsets[np.uint64(max(out[near] - first, 0))])
+        j = np.uint64(out[i] - first)
+        if out[i] >= first and not same(
+            text, offsets[i], offsets[i + 1], known, known_offsets[j], known_offsets[j + one]
         ):
             out[i], is_right = first - 1, False
     return is_right
@@ -123,10 +131,11 @@ class HashTable:
 
     def positions(self, values: HostArray | pa.Array, first: int) -> HostArray:
         """Where each value is, counted from `first`, or else `first - 1`. Arbitrary for a null."""
-        out = empty((len(values),), _INT64)
-        if len(values):
-            keys, text = keys_of(values)
-            _probe(self._slots, keys, first, out)
-            if text or self._text:
-                confirm(*text, *self._text, first, out)
+        if not len(values):
+            return np.zeros(0, _INT64)
+        keys, text = keys_of(values)
+        out = keys if text else empty(keys.shape, _INT64)
+        _probe(self._slots, keys, first, out)
+        if text or self._text:
+            confirm(*text, *self._text, first, out)
         return out

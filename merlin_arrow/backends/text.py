@@ -38,7 +38,7 @@ def parts(values: pa.Array) -> tuple[HostArray, HostArray]:
 
 
 @intrinsic
-def _load(_context: Any, _address: Any) -> Any:
+def load(_context: Any, _address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         kind = context.get_value_type(types.uint64)
         return builder.load(builder.inttoptr(args[0], kind.as_pointer()), typ=kind, align=1)
@@ -57,7 +57,7 @@ def word(text: tuple[int, int], at: int, end: int) -> np.uint64:
     """The bytes from `at`, the first lowest, and zeros from `end`, which is after `at`."""
     address, last = text
     inside = min(at, last)
-    bits: np.uint64 = _load(address + inside) >> np.uint64(8 * (at - inside))
+    bits: np.uint64 = load(address + inside) >> np.uint64(8 * (at - inside))
     return bits & (~np.uint64(0) >> np.uint64(8 * max(WORD + at - end, 0)))
 
 
@@ -67,8 +67,12 @@ def same(
 ) -> bool:
     if end - at != stop - start:
         return False
-    while at < end:
-        if word(text, at, end) != word(other, start, stop):
-            return False
-        at, start = at + WORD, start + WORD
-    return True
+    if end - at < WORD:
+        return at == end or word(text, at, end) == word(other, start, stop)
+    one, two, last = text[0] + at, other[0] + start, end - at - WORD
+    at = 0
+    while load(one + at) == load(two + at):
+        at += WORD
+        if at >= last:
+            return bool(load(one + last) == load(two + last))
+    return False

@@ -62,7 +62,9 @@ class ListSlice(Operator):
 def _position(index: int, begins: HostArray, ends: HostArray) -> HostArray:
     if index in (0, _LONGEST):
         return ends if index else begins
-    return np.minimum(begins + index, ends) if index > 0 else np.maximum(ends + index, begins)
+    if index > 0:
+        return np.minimum(begins + index, ends)  # type: ignore[no-any-return]
+    return np.maximum(ends + index, begins)  # type: ignore[no-any-return]
 
 
 def _lengths(old: Dimension, start: int, stop: int) -> Dimension:

@@ -38,11 +38,8 @@ def tally_of(given: Values) -> Tally:
     if given.padding is not None:
         values = values.filter(~given.padding)
     values = values.drop_null() if values.null_count else values
-    if _suits_the_kernels(values):
-        from merlin_arrow.backends.counting import counted
-
-        if found := counted(values):
-            return Tally(*found)
+    if found := _numbered(values):
+        return Tally(found[0], np.bincount(found[1]))
     distinct, counts = pc.value_counts(values).flatten()
     return Tally(distinct, np.asarray(counts))
 
@@ -54,7 +51,8 @@ def _counted(numbers: HostArray) -> tuple[HostArray, HostArray]:
         seen = (counts > 0).nonzero()[0]
         return (seen + low).astype(numbers.dtype), counts[seen]
     ordered = np.sort(numbers)
-    is_edge = np.ones(len(ordered) + 1, np.bool_)
+    is_edge = np.empty(len(ordered) + 1, np.bool_)
+    is_edge[0] = is_edge[-1] = True
     np.not_equal(ordered[1:], ordered[:-1], out=is_edge[1:-1])
     edges = is_edge.nonzero()[0]
     return ordered[edges[:-1]], edges[1:] - edges[:-1]
@@ -80,8 +78,20 @@ def merged(tallies: list[Tally]) -> Tally:
         joined = pa.concat_tables(alike, promote_options="permissive")
     except pa.ArrowInvalid as cause:
         raise error from cause
-    summed = joined.group_by("values").aggregate([("counts", "sum")])
-    return Tally(summed["values"].combine_chunks(), summed["counts_sum"].to_numpy())
+    values, counts = (part.combine_chunks() for part in joined.columns)
+    if not (found := _numbered(values)):
+        encoded = values.dictionary_encode()
+        found = encoded.dictionary, np.asarray(encoded.indices)
+    np.add.at(sums := np.zeros(len(found[0]), np.int64), found[1], np.asarray(counts))
+    return Tally(found[0], sums)
+
+
+def _numbered(values: pa.Array) -> tuple[pa.Array, HostArray] | None:
+    if not _suits_the_kernels(values):
+        return None
+    from merlin_arrow.backends.counting import numbered
+
+    return numbered(values)
 
 
 def ranked(tally: Tally, least: int, most: int | None) -> tuple[pa.Array, pa.Array]:

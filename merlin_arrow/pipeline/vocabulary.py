@@ -221,15 +221,33 @@ class Vocabulary:
         if not dtype.is_integer and dtype.kind != "null":
             raise ConversionError(f"{name!r} is {dtype}, and ids are integers", "Cast it first.")
         values = Values.of(given)
-        numbers = values.blanked() if dtype.is_integer else np.zeros(len(values.array), np.int64)
-        wide = numbers.astype(np.int64, copy=False)
-        if (wrong := values.outside(wide, self.cardinality)) is not None:
+        schema = _described(name, given.schema.tags, self._dtype.name)
+        return _in_place_of(given, values, self._decoded(values), schema)
+
+    def _decoded(self, given: Values) -> Layout:
+        known, dtype, first, taken = self._by_id, self._dtype, self.ids.first, None
+        numbers = np.zeros(len(given.array), np.int64) if given.flat.is_opaque else given.blanked()
+        ids = numbers.astype(np.int64, copy=False)
+        if dtype.name in ("int32", "int64") and may_import("gathering", len(ids)):
+            from merlin_arrow.backends.gathering import take_numbers
+
+            taken, are_all_known = take_numbers(known, ids, first)
+            if are_all_known:
+                return Layout(taken)
+        if (wrong := given.outside(ids, self.cardinality)) is not None:
             raise ConversionError(
-                f"{name!r} holds {numbers[wrong][0]}, but ids run from 0 to {self.cardinality - 1}",
+                f"{given.name!r} holds {numbers[wrong][0]}, but ids run from 0 to "
+                f"{self.cardinality - 1}",
                 "Use the vocabulary that encoded it.",
             )
-        schema = _described(name, given.schema.tags, self._dtype.name)
-        return _in_place_of(given, values, self._values_of(wide), schema)
+        is_known = ids >= first
+        present = None if np.count_nonzero(is_known) == len(ids) else is_known
+        if not dtype.is_opaque:
+            masks = {} if present is None else {(0, OWN): present}
+            return Layout(HOST.take(known, ids) if taken is None else taken, (), masks)
+        if dtype.name in _TEXT and may_import("gathering", len(ids)):
+            return Layout(self._strings.take(ids, present))
+        return Layout(known.take(ids))
 
     @cached_property
     def _by_id(self) -> Any:
@@ -242,16 +260,6 @@ class Vocabulary:
         from merlin_arrow.backends.gathering import Strings
 
         return Strings(self._by_id)
-
-    def _values_of(self, ids: HostArray) -> Layout:
-        known, dtype = self._by_id, self._dtype
-        is_known = ids >= self.ids.first
-        present = None if np.count_nonzero(is_known) == len(ids) else is_known
-        if not dtype.is_opaque:
-            return Layout(HOST.take(known, ids), (), {} if present is None else {(0, OWN): present})
-        if dtype.name in _TEXT and may_import("gathering", len(ids)):
-            return Layout(self._strings.take(ids, present))
-        return Layout(known.take(ids))
 
     def _comparable(self, values: pa.Array, name: str) -> pa.Array:
         """`values` in the one type that this vocabulary is searched in, with NaN as null."""
