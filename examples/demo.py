@@ -1,41 +1,15 @@
-"""Write a small click data set, then stream it into a tiny torch model."""
+"""The clicks of `merlin-arrow demo`, streamed into a tiny torch model."""
 
 import argparse
 import tempfile
 import time
 from pathlib import Path
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import torch
 from tqdm import tqdm
 
 import merlin_arrow as ma
-
-ITEMS, WIDTH, FILES = 1_000, 16, 4
-
-
-def write_clicks(folder: Path, rows: int) -> None:
-    """A click depends on the price, on the items seen before, and on the item's embedding."""
-    rng = np.random.default_rng(0)
-    appeal, taste = rng.normal(size=ITEMS), rng.normal(size=WIDTH) / 3
-    rows //= FILES
-    for part in range(FILES):
-        offsets = np.concatenate([[0], np.cumsum(rng.integers(1, 12, rows))])
-        history = rng.integers(0, ITEMS, offsets[-1])
-        embedding = rng.standard_normal((rows, WIDTH), dtype=np.float32)
-        price, age = rng.standard_normal((2, rows), dtype=np.float32)
-        seen = np.add.reduceat(appeal[history], offsets[:-1]) / np.diff(offsets)
-        score = 3 * seen + embedding @ taste - price + rng.logistic(size=rows)
-        table = {
-            "price": price,
-            "age": age,
-            "history": pa.LargeListArray.from_arrays(offsets, history),
-            "embedding": pa.FixedSizeListArray.from_arrays(embedding.ravel(), WIDTH),
-            "click": (score > 0).astype(np.float32),
-        }
-        pq.write_table(pa.table(table), folder / f"part_{part}.parquet")
+from merlin_arrow.cli.demo import ITEMS, WIDTH, write_clicks
 
 
 class Model(torch.nn.Module):
