@@ -1,6 +1,7 @@
 """Time whole commands, start-up included, against plain scripts that do the same job."""
 
 import argparse
+import compileall
 import subprocess
 import sys
 import time
@@ -100,6 +101,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--only", nargs="+", help="commands")
     args = parser.parse_args()
+    compileall.compile_dir(Path(ma.__file__).parent, quiet=1)  # as installing it does
     header("Command", "Data", "Ours, s", "Scripts, s", "Best script ÷ ours")
     for name, folder in prepared(args.data, args.scale).items():
         for job, (options, scripts) in jobs(name, folder).items():

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from merlin_arrow.backends import NUMPY
 from merlin_arrow.cli.data import Data
 from merlin_arrow.cli.measures import value_span
 from merlin_arrow.cli.output import FOUND, Report
@@ -14,6 +15,7 @@ from merlin_arrow.errors import ColumnNotFoundError, ConversionError, DataError,
 from merlin_arrow.schema import Schema
 from merlin_arrow.schema.markup import counted
 from merlin_arrow.table import Column
+from merlin_arrow.table.conform import conform, declare
 from merlin_arrow.table.nulls import value_mask
 
 Problems = dict[str | None, Error]
@@ -35,9 +37,11 @@ def validate(paths: Sequence[str], schema: str | None, columns: Sequence[str]) -
         for start, block in data.scan(data.as_stored, "Validating"):
             for name, declared in list(checked.items()):
                 try:
-                    column = block[name].conformed(declared, exact=True)
-                    _check_domain(column)
-                    checked[name] = column.schema  # with any size that the first rows gave it
+                    found, layout = block[name].schema, block[name].layout
+                    if not start:  # the first rows give a size that the schema leaves open
+                        declared = checked[name] = declare(found, declared, layout)
+                    layout = conform(layout, NUMPY, found, declared, exact=True)
+                    _check_domain(Column(declared, layout))
                 except (SchemaError, ConversionError) as error:
                     data.place(error, start)
                     problems[name] = error
