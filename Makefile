@@ -3,8 +3,8 @@ BIN := .venv/bin
 DATA ?= build/data
 BENCH ?=
 
-.PHONY: demo test test-slow test-merlin lint format support-table clean \
-	bench bench-convert bench-files bench-frameworks bench-memory bench-operators bench-peers \
+.PHONY: demo docs test test-slow test-merlin lint format support-table clean \
+	bench bench-cli bench-convert bench-files bench-frameworks bench-memory bench-operators bench-peers \
 	bench-remote bench-training
 
 # $(call environment,FOLDER,PIP ARGUMENTS)
@@ -60,6 +60,9 @@ format: .venv/ready
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
+docs: .venv/ready
+	$(BIN)/mkdocs build --strict
+
 support-table: .venv/ready
 	$(BIN)/python -m tests.conformance
 
@@ -77,6 +80,9 @@ bench-training: .venv/ready
 
 bench-remote: .venv/ready
 	$(BIN)/python -m benchmarks.remote $(DATA) $(BENCH)
+
+bench-cli: .venv/ready
+	$(BIN)/python -m benchmarks.cli $(DATA) $(BENCH)
 
 bench-operators: .venv/ready
 	$(BIN)/python -m benchmarks.operators
