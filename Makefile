@@ -4,9 +4,9 @@ DATA ?= build/data
 BENCH ?=
 WHEELS ?= wheels
 
-.PHONY: demo test test-slow test-gpu test-merlin lint format support-table clean \
-	bench bench-convert bench-files bench-frameworks bench-memory bench-operators bench-peers \
-	bench-remote bench-training bench-gpu
+.PHONY: demo docs test test-slow test-gpu test-merlin lint format support-table clean \
+	bench bench-cli bench-convert bench-files bench-frameworks bench-gpu bench-memory bench-metrics \
+	bench-operators bench-peers bench-remote bench-training bench-vocabularies bench-wide
 
 # $(call environment,FOLDER,PIP ARGUMENTS)
 define environment
@@ -78,6 +78,9 @@ format: .venv/ready
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
+docs: .venv/ready
+	$(BIN)/mkdocs build --strict
+
 support-table: .venv/ready
 	$(BIN)/python -m tests.conformance
 
@@ -96,11 +99,23 @@ bench-training: .venv/ready
 bench-remote: .venv/ready
 	$(BIN)/python -m benchmarks.remote $(DATA) $(BENCH)
 
+bench-cli: .venv/ready
+	$(BIN)/python -m benchmarks.cli $(DATA) $(BENCH)
+
+bench-wide: .venv/ready
+	$(BIN)/python -m benchmarks.wide $(DATA) $(BENCH)
+
+bench-metrics: .venv/ready
+	$(BIN)/python -m benchmarks.metrics
+
+bench-vocabularies: .venv/ready
+	$(BIN)/python -m benchmarks.vocabularies
+
 bench-operators: .venv/ready
 	$(BIN)/python -m benchmarks.operators
 
 bench-frameworks: .venv/ready
-	$(BIN)/python -m benchmarks.epoch $(DATA) --frameworks numpy tensorflow jax --repeats 3 $(BENCH)
+	$(BIN)/python -m benchmarks.epoch $(DATA) --against frameworks --repeats 5 $(BENCH)
 
 bench-memory: .venv/ready
 	$(BIN)/python -m benchmarks.memory $(DATA) $(BENCH)
@@ -108,7 +123,7 @@ bench-memory: .venv/ready
 # Ray opens ports, so this runs in a network namespace that has only loopback.
 bench-peers: .venv/ready .venv-peers/ready .venv-merlin/ready
 	unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh \
-		$(BIN)/python -m benchmarks.epoch $(DATA) --scale 0.2 --batches 4096 --repeats 3 \
+		$(BIN)/python -m benchmarks.epoch $(DATA) --against peers --scale 0.2 --repeats 3 \
 		--peer merlin=.venv-merlin/bin/python --peer ray_data=.venv-peers/bin/python \
 		--peer hf_streaming=.venv-peers/bin/python $(BENCH)
 

@@ -49,7 +49,7 @@ def loop(
 
     def load(path: str) -> Tensors:
         order = np.random.default_rng().permutation(pq.read_metadata(path).num_rows)
-        return arrays(READERS[reader](path, order), partial(pinned, device=device))
+        return arrays(READERS[reader](path, order), partial(pinned, device=device), "")
 
     def moved(tensors: Tensors) -> Tensors:
         return {key: tensor.to(device, non_blocking=True) for key, tensor in tensors.items()}

@@ -16,6 +16,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
+from merlin_arrow.backends.mixing import GAMMA, splitmix64
+
 DEAL, SETTLE = range(2)
 CHUNK_SHIFT = 40
 """A place in a chunked array is the chunk's number, shifted by this, plus a position in it."""
@@ -209,10 +211,8 @@ def permute(out: _Indices, seed: np.uint64, first: int) -> None:
     """Fill `out` with the numbers from `first`, by inside-out Fisher-Yates on SplitMix64."""
     state, half = seed, np.uint64(32)
     for i in range(len(out)):
-        state += np.uint64(0x9E3779B97F4A7C15)
-        bits = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-        bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-        bits ^= bits >> np.uint64(31)
+        bits = splitmix64(state)
+        state += GAMMA
         # The high word of bits * (i + 1), from two halves so that nothing overflows.
         bound = np.uint64(i + 1)
         low = ((bits & np.uint64(0xFFFFFFFF)) * bound) >> half
