@@ -315,4 +315,6 @@ def _of_ids(name: str, tags: TagSet, most: int, domain: str, path: Path | None) 
 
 def _in_place_of(given: Column, values: Values, flat: Layout, schema: ColumnSchema) -> Column:
     made = Column(schema.evolve(shape=given.schema.shape), values.replaced(flat, same_nulls=False))
-    return made if given.framework is NUMPY else made.to(given.backend)
+    if given.framework is NUMPY:
+        return made
+    return made.to(given.backend, None if given.cuda_index is None else given.device)

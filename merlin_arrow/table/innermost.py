@@ -10,9 +10,8 @@ from merlin_arrow.backends.numpy import HOST
 from merlin_arrow.errors import ConversionError, SchemaError
 from merlin_arrow.schema import ColumnSchema
 from merlin_arrow.table.column import Column
-from merlin_arrow.table.elementwise import padding
 from merlin_arrow.table.flat import flattened, refilled
-from merlin_arrow.table.layout import OWN, Layout, items
+from merlin_arrow.table.layout import OWN, REAL, Layout, items, real_values
 
 
 class Values:
@@ -27,7 +26,7 @@ class Values:
         self.present = self.flat.validity.get((0, OWN))
         if self.flat.is_opaque and self.array.null_count:
             self.present = self.array.is_valid().to_numpy(zero_copy_only=False)
-        self.padding = padding(Column(schema, layout)) if layout.validity else None
+        self.padding = _padding(layout, len(schema.shape) - 1) if layout.validity else None
         self.absent: HostArray | None = self.padding
         """True at nulls and padding, whose numbers mean nothing; None if there are neither."""
         if self.present is not None:
@@ -68,3 +67,11 @@ class Values:
         value = repr(self.array[at].as_py()) if self.flat.is_opaque else self.array[at]
         finding = f"{self.name!r} holds {value}, {reason}"
         return ConversionError(finding, remedy, row=self._layout.row_of(at))
+
+
+def _padding(layout: Layout, levels: int) -> HostArray | None:
+    """True for each innermost value that `pad` put there; None if it put none."""
+    marks = {slot: mask for slot, mask in layout.validity.items() if slot[1] == REAL}
+    values = np.empty(len(layout.values), np.bool_) if layout.is_opaque else layout.values
+    real = real_values(HOST, Layout(values, layout.offsets, marks), levels) if marks else None
+    return None if real is None else ~real.ravel()
