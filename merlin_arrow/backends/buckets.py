@@ -8,6 +8,7 @@ import pyarrow as pa
 from numba import types
 
 from merlin_arrow.backends.base import HostArray
+from merlin_arrow.backends.compiling import kernel
 from merlin_arrow.backends.memory import empty
 from merlin_arrow.backends.mixing import splitmix64
 from merlin_arrow.backends.text import BYTES, LARGE, OUT, WORDS, parts, words
@@ -15,7 +16,7 @@ from merlin_arrow.backends.text import BYTES, LARGE, OUT, WORDS, parts, words
 _INT64 = np.dtype(np.int64)
 
 
-@numba.njit(types.void(WORDS, BYTES, OUT), nogil=True, cache=True)
+@kernel(types.void(WORDS, BYTES, OUT), nogil=True)
 def _fnv1a(offsets: HostArray, data: HostArray, out: HostArray) -> None:
     for i in range(len(out)):
         state = np.uint64(0xCBF29CE484222325)
@@ -33,7 +34,7 @@ def _high_word(a: np.uint64, b: np.uint64) -> np.uint64:
     return (a >> half) * (b >> half) + (middle >> half) + carry
 
 
-@numba.njit(types.void(WORDS, types.uint64, types.uint64, OUT), nogil=True, cache=True)
+@kernel(types.void(WORDS, types.uint64, types.uint64, OUT), nogil=True)
 def _spread(keys: HostArray, count: np.uint64, first: np.uint64, out: HostArray) -> None:
     """`splitmix64(key) % count + first`, by Barrett's reduction, which spares the division."""
     inverse = ~np.uint64(0) // count

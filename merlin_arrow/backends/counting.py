@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import numba
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numba import types
 
 from merlin_arrow.backends.base import HostArray
+from merlin_arrow.backends.compiling import kernel
 from merlin_arrow.backends.hashing import AHEAD, SLOTS, confirm, free_slots, home, insert, keys_of
 from merlin_arrow.backends.kernels import _prefetch
 from merlin_arrow.backends.memory import empty
@@ -17,10 +17,9 @@ from merlin_arrow.backends.text import BYTES, OUT, WORDS, parts, same, span, wor
 _FIRST_KEYS, _GROWTH = 1 << 14, 3
 
 
-@numba.njit(
+@kernel(
     types.UniTuple(types.int64, 2)(SLOTS, WORDS, OUT, OUT, types.int64, types.int64),
     nogil=True,
-    cache=True,
 )
 def _number(
     slots: HostArray, keys: HostArray, codes: HostArray, firsts: HostArray, done: int, found: int
@@ -53,7 +52,7 @@ def numbered(values: pa.Array) -> tuple[pa.Array, HostArray] | None:
     return (distinct, codes) if confirm(*text, *parts(distinct), 0, codes) else None
 
 
-@numba.njit(types.void(WORDS, BYTES, OUT), nogil=True, cache=True)
+@kernel(types.void(WORDS, BYTES, OUT), nogil=True)
 def _heads(offsets: HostArray, data: HostArray, out: HostArray) -> None:
     """Each string's first word after the bytes that all start with."""
     text, shared = span(data), offsets[1] - offsets[0]

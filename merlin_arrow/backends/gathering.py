@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import numba
 import numpy as np
 import pyarrow as pa
 from numba import types
 
 from merlin_arrow.backends.base import HostArray
+from merlin_arrow.backends.compiling import kernel
 from merlin_arrow.backends.kernels import _copy, _prefetch
 from merlin_arrow.backends.memory import empty
 from merlin_arrow.backends.text import BYTES, OUT, WORDS, parts, words
@@ -16,7 +16,7 @@ _INT64, _UINT8 = np.dtype(np.int64), np.dtype(np.uint8)
 _AHEAD, PIECE = 16, 32
 
 
-@numba.njit(types.void(BYTES, types.int64, WORDS, types.uint8[::1]), nogil=True, cache=True)
+@kernel(types.void(BYTES, types.int64, WORDS, types.uint8[::1]), nogil=True)
 def _rows(table: HostArray, width: int, ids: HostArray, out: HostArray) -> None:
     source, target = np.int64(table.ctypes.data), np.int64(out.ctypes.data)
     last = np.uint64(len(table) // width - 1)
@@ -49,10 +49,9 @@ class Rows:
         return np.ndarray((len(ids), *self._shape), self._dtype, out)
 
 
-@numba.njit(
+@kernel(
     [types.boolean(x[::1], WORDS, types.uint64, x[::1]) for x in (types.int32, types.int64)],
     nogil=True,
-    cache=True,
 )
 def _numbers(table: HostArray, ids: HostArray, first: np.uint64, out: HostArray) -> bool:
     last, is_inside = np.uint64(len(table) - 1), True
@@ -71,7 +70,7 @@ def take_numbers(table: HostArray, ids: HostArray, first: int) -> tuple[HostArra
     return out, _numbers(table, words(ids), first, out)
 
 
-@numba.njit(types.void(WORDS, WORDS, OUT, OUT), nogil=True, cache=True)
+@kernel(types.void(WORDS, WORDS, OUT, OUT), nogil=True)
 def _measure(offsets: HostArray, ids: HostArray, starts: HostArray, ends: HostArray) -> None:
     total, last = 0, np.uint64(len(offsets) - 2)
     ends[0] = 0
@@ -82,7 +81,7 @@ def _measure(offsets: HostArray, ids: HostArray, starts: HostArray, ends: HostAr
         ends[i + 1] = total
 
 
-@numba.njit(types.void(BYTES, WORDS, WORDS, types.uint8[::1]), nogil=True, cache=True)
+@kernel(types.void(BYTES, WORDS, WORDS, types.uint8[::1]), nogil=True)
 def _strings(data: HostArray, starts: HostArray, ends: HostArray, out: HostArray) -> None:
     source, target = np.int64(data.ctypes.data), np.int64(out.ctypes.data)
     most, room = len(data) - PIECE, len(out) - PIECE

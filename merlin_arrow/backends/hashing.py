@@ -8,6 +8,7 @@ import pyarrow as pa
 from numba import types
 
 from merlin_arrow.backends.base import HostArray
+from merlin_arrow.backends.compiling import kernel
 from merlin_arrow.backends.kernels import _prefetch
 from merlin_arrow.backends.memory import empty
 from merlin_arrow.backends.mixing import GAMMA, splitmix64
@@ -26,7 +27,7 @@ def home(key: int, mask: int) -> np.uint64:
     return np.uint64(splitmix64(np.uint64(key))) & np.uint64(mask)
 
 
-@numba.njit(types.void(WORDS, BYTES, OUT), nogil=True, cache=True)
+@kernel(types.void(WORDS, BYTES, OUT), nogil=True)
 def _digest(offsets: HostArray, data: HostArray, out: HostArray) -> None:
     """A key for each string. Strings that differ may have the same."""
     text = span(data)
@@ -43,7 +44,7 @@ def _digest(offsets: HostArray, data: HostArray, out: HostArray) -> None:
         out[i] = state  # which `home` mixes once more
 
 
-@numba.njit(types.boolean(SLOTS, WORDS), nogil=True, cache=True)
+@kernel(types.boolean(SLOTS, WORDS), nogil=True)
 def insert(slots: HostArray, keys: HostArray) -> bool:
     """Whether all keys differ. A slot is a key and its position, or -1, and some stay free."""
     mask, is_distinct = len(slots) - 1, True
@@ -56,7 +57,7 @@ def insert(slots: HostArray, keys: HostArray) -> bool:
     return is_distinct
 
 
-@numba.njit(types.void(SLOTS, WORDS, types.int64, OUT), nogil=True, cache=True)
+@kernel(types.void(SLOTS, WORDS, types.int64, OUT), nogil=True)
 def _probe(slots: HostArray, keys: HostArray, first: int, out: HostArray) -> None:
     """In rounds over the keys not yet settled. No branch waits for a load, so misses overlap.
 
@@ -80,7 +81,7 @@ def _probe(slots: HostArray, keys: HostArray, first: int, out: HostArray) -> Non
             left = np.int64(kept)  # type: ignore[assignment]
 
 
-@numba.njit(types.boolean(WORDS, BYTES, WORDS, BYTES, types.int64, OUT), nogil=True, cache=True)
+@kernel(types.boolean(WORDS, BYTES, WORDS, BYTES, types.int64, OUT), nogil=True)
 def confirm(
     offsets: HostArray,
     data: HostArray,

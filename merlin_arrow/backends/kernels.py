@@ -16,6 +16,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
+from merlin_arrow.backends.compiling import kernel
 from merlin_arrow.backends.mixing import GAMMA, splitmix64
 
 DEAL, SETTLE = range(2)
@@ -83,7 +84,7 @@ def _scatter_rows(target: int, source: int, places: _Indices, width: int, ahead:
         _scatter(target, source, places, width, ahead)
 
 
-@numba.njit("void(int64[:, ::1], uint32[::1], uint16[::1], int64, int64)", nogil=True, cache=True)
+@kernel("void(int64[:, ::1], uint32[::1], uint16[::1], int64, int64)", nogil=True)
 def run_jobs(jobs: _Indices, slots: _Indices, places: _Indices, size: int, spare: int) -> None:
     """Each job is: kind, first row, rows, bytes a row, source address, target address.
 
@@ -100,7 +101,7 @@ def run_jobs(jobs: _Indices, slots: _Indices, places: _Indices, size: int, spare
             _scatter_rows(bucket, spare, local, width, kind == DEAL)
 
 
-@numba.njit("void(uint32[::1], uint16[::1], int64[::1], int64)", nogil=True, cache=True)
+@kernel("void(uint32[::1], uint16[::1], int64[::1], int64)", nogil=True)
 def route(slots: _Indices, places: _Indices, next_slot: _Indices, bits: int) -> None:
     """Turn the destinations in `slots` into the two steps that `run_jobs` takes."""
     for i in range(len(slots)):
@@ -120,7 +121,7 @@ def _address(table: int, chunks: int, place: int, count: int, width: int) -> int
     return _load(table + 16 * chunk) + position * width  # type: ignore[no-any-return]
 
 
-@numba.njit("boolean(int64, int64[:, ::1], int64[::1], int64[::1], int64)", nogil=True, cache=True)
+@kernel("boolean(int64, int64[:, ::1], int64[::1], int64[::1], int64)", nogil=True)
 def gather(target: int, chunks: _Indices, starts: _Indices, bounds: _Indices, width: int) -> bool:
     """Copy a run from each of `starts`, back to back, with the lengths between `bounds`.
 
@@ -140,9 +141,7 @@ def gather(target: int, chunks: _Indices, starts: _Indices, bounds: _Indices, wi
     return True
 
 
-@numba.njit(
-    "boolean(int64[::1], int64[::1], int64[:, ::1], int64[::1], int64[::1])", nogil=True, cache=True
-)
+@kernel("boolean(int64[::1], int64[::1], int64[:, ::1], int64[::1], int64[::1])", nogil=True)
 def descend(
     offsets: _Indices, inner: _Indices, chunks: _Indices, starts: _Indices, bounds: _Indices
 ) -> bool:
@@ -168,7 +167,7 @@ def descend(
     return True
 
 
-@numba.njit("void(int64[::1], int64, int64, int64, uint32[::1])", nogil=True, cache=True)
+@kernel("void(int64[::1], int64, int64, int64, uint32[::1])", nogil=True)
 def interleave(sources: _Indices, target: int, rows: int, width: int, places: _Indices) -> None:
     """Write vectors as the columns of a matrix, in bands whose rows start at `places`."""
     count = len(sources)
@@ -179,10 +178,9 @@ def interleave(sources: _Indices, target: int, rows: int, width: int, places: _I
             _scatter_rows(start, sources[i] + first * width, band, width, np.bool_(False))
 
 
-@numba.njit(
+@kernel(
     "boolean(int64, int64, int64, int64[::1], int64[::1], int64, int64, int64, boolean)",
     nogil=True,
-    cache=True,
 )
 def pad(
     target: int,
@@ -206,7 +204,7 @@ def pad(
     return True
 
 
-@numba.njit("void(uint32[::1], uint64, int64)", nogil=True, cache=True)
+@kernel("void(uint32[::1], uint64, int64)", nogil=True)
 def permute(out: _Indices, seed: np.uint64, first: int) -> None:
     """Fill `out` with the numbers from `first`, by inside-out Fisher-Yates on SplitMix64."""
     state, half = seed, np.uint64(32)

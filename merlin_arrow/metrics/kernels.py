@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import numba
 import numpy as np
 from numba import types
 
 from merlin_arrow.backends import HostArray
+from merlin_arrow.backends.compiling import kernel
 
 FLOATS, SINGLES, INTEGERS, FLAGS = (
     types.Array(kind, 1, "C", readonly=True)
@@ -18,7 +18,7 @@ _STEPS = types.int64[:, ::1]
 _BLOCK = 1024
 
 
-@numba.njit(types.int64(INTEGERS, OUT_INTEGERS), nogil=True, cache=True)
+@kernel(types.int64(INTEGERS, OUT_INTEGERS), nogil=True)
 def add_exactly(bits: HostArray, digits: HostArray) -> int:
     """Add up to 2**30 floats, none negative, as base 2**32 digits of their sum times 2**1074.
 
@@ -44,7 +44,7 @@ def add_exactly(bits: HostArray, digits: HostArray) -> int:
     return largest
 
 
-@numba.njit([types.void(a, FLAGS, b, b) for a, b in _SCORES], nogil=True, cache=True)
+@kernel([types.void(a, FLAGS, b, b) for a, b in _SCORES], nogil=True)
 def split(values: HostArray, flags: HostArray, chosen: HostArray, others: HostArray) -> None:
     """Deal the values by their flags. Both outputs have one place to spare."""
     taken = 0
@@ -53,7 +53,7 @@ def split(values: HostArray, flags: HostArray, chosen: HostArray, others: HostAr
         taken += flags[i]
 
 
-@numba.njit([types.int64(a, a, _STEPS) for a, _ in _SCORES], nogil=True, cache=True)
+@kernel([types.int64(a, a, _STEPS) for a, _ in _SCORES], nogil=True)
 def find_steps(positives: HostArray, negatives: HostArray, steps: HostArray) -> int:
     """For each distinct positive score, best first: how many positives are at least as high, how
     many negatives are higher, and how many are at least as high. Both inputs ascend."""
@@ -72,7 +72,7 @@ def find_steps(positives: HostArray, negatives: HostArray, steps: HostArray) -> 
     return count
 
 
-@numba.njit(types.void(FLOATS, INTEGERS, FLOATS, OUT), nogil=True, cache=True)
+@kernel(types.void(FLOATS, INTEGERS, FLOATS, OUT), nogil=True)
 def accumulate(weights: HostArray, units: HostArray, counts: HostArray, out: HostArray) -> None:
     """Running totals of the weights, each taken as often as its unit was drawn."""
     total = out[0] = 0.0
@@ -81,7 +81,7 @@ def accumulate(weights: HostArray, units: HostArray, counts: HostArray, out: Hos
         out[i + 1] = total
 
 
-@numba.njit(types.UniTuple(types.float64, 2)(_STEPS, FLOATS, FLOATS), nogil=True, cache=True)
+@kernel(types.UniTuple(types.float64, 2)(_STEPS, FLOATS, FLOATS), nogil=True)
 def areas(steps: HostArray, positives: HostArray, negatives: HostArray) -> tuple[float, float]:
     """Sums over the positives: of the negatives that beat each, and of the precision at each.
 

@@ -11,6 +11,7 @@ import numpy as np
 from numba import types
 
 from merlin_arrow.backends import HostArray
+from merlin_arrow.backends.compiling import kernel
 from merlin_arrow.metrics.kernels import FLOATS, INTEGERS, OUT, OUT_INTEGERS
 
 PRECISION, RECALL, HIT_RATE, MRR, MAP, NDCG = range(6)
@@ -34,7 +35,7 @@ def _sink(heap: HostArray, size: int, at: int, value: float) -> None:
     heap[at] = value
 
 
-@numba.njit(types.void(FLOATS, OUT), _nrt=False, cache=True)
+@kernel(types.void(FLOATS, OUT), _nrt=False)
 def _largest(values: HostArray, top: HostArray) -> None:
     """Fill `top` with the largest of `values`, in descending order."""
     k = len(top)
@@ -48,7 +49,7 @@ def _largest(values: HostArray, top: HostArray) -> None:
         _sink(top, size, np.int64(0), last)
 
 
-@numba.njit(types.int64(FLOATS, types.float64, types.boolean), _nrt=False, cache=True)
+@kernel(types.int64(FLOATS, types.float64, types.boolean), _nrt=False)
 def _counted(values: HostArray, score: float, with_ties: bool) -> int:
     """How many of `values` are above `score`."""
     count = 0
@@ -57,7 +58,7 @@ def _counted(values: HostArray, score: float, with_ties: bool) -> int:
     return count
 
 
-@numba.njit(types.int64(FLOATS, types.float64, types.boolean), _nrt=False, cache=True)
+@kernel(types.int64(FLOATS, types.float64, types.boolean), _nrt=False)
 def _searched(values: HostArray, score: float, with_ties: bool) -> int:
     """`_counted`, for values that descend to one that does not count."""
     count, span = 0, len(values)
@@ -122,7 +123,7 @@ def _measure(
     out[len(kinds), query] = 1.0
 
 
-@numba.njit(types.void(FLOATS, FLOATS, INTEGERS, types.int64, *_MEASURES), nogil=True, cache=True)
+@kernel(types.void(FLOATS, FLOATS, INTEGERS, types.int64, *_MEASURES), nogil=True)
 def from_scores(
     labels: HostArray,
     scores: HostArray,
@@ -180,10 +181,9 @@ def _slot(slots: HostArray, shift: int, query: int, item: int) -> int:
     return at  # type: ignore[return-value]
 
 
-@numba.njit(
+@kernel(
     types.void(INTEGERS, FLOATS, INTEGERS, INTEGERS, INTEGERS, types.int64, *_MEASURES),
     nogil=True,
-    cache=True,
 )
 def from_ids(
     wanted: HostArray,
@@ -226,7 +226,7 @@ def from_ids(
         _measure(query, depth, gains, relevant, kinds, cuts, discounts, work, out)
 
 
-@numba.njit(types.void(INTEGERS, INTEGERS, OUT_INTEGERS, OUT_INTEGERS), nogil=True, cache=True)
+@kernel(types.void(INTEGERS, INTEGERS, OUT_INTEGERS, OUT_INTEGERS), nogil=True)
 def gather_runs(groups: HostArray, offsets: HostArray, free: HostArray, order: HostArray) -> None:
     """List the items of each run with those of its group, whose next free place is in `free`."""
     for run in range(len(groups)):
