@@ -5,6 +5,16 @@ from __future__ import annotations
 import difflib
 from collections.abc import Iterable
 
+MOST_LEVELS = 32
+"""Of lists and records around a value. Parquet, Arrow IPC and numpy stop a little further on."""
+
+
+def plain(text: str) -> str:
+    """With escapes for whatever a terminal would act on: controls, line breaks, direction marks."""
+    if text.isprintable():
+        return text
+    return "".join(x if x.isprintable() else ascii(x)[1:-1] for x in text)
+
 
 class Error(Exception):
     """Base of every error this library raises about data.
@@ -21,11 +31,17 @@ class Error(Exception):
 
     def __str__(self) -> str:
         place = f" ({self.place})" if self.place else ""
-        return f"{self.args[0]}{place}. {self.remedy}".rstrip()
+        # Paths and other libraries' messages bring text from outside.
+        lines = f"{self.args[0]}{place}. {self.remedy}".rstrip().split("\n")
+        return "\n".join(map(plain, lines))
 
 
 class SchemaError(Error, ValueError):
     """A schema contradicts itself, or data contradicts its schema."""
+
+
+def too_deep(what: str) -> SchemaError:
+    return SchemaError(f"{what} is nested more than {MOST_LEVELS} levels deep", "Flatten it.")
 
 
 class ColumnNotFoundError(SchemaError, KeyError):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -239,6 +240,8 @@ class Backend(ABC):
 
     def from_opaque(self, values: pa.Array, shape: Sequence[int], name: str) -> Array:
         """The strings, binary, decimals or nulls of the column `name`, as an array of `shape`."""
+        if "pandas" not in sys.modules:
+            pa.array(())  # imports pandas, as to_numpy would, which swallows a Ctrl-C meanwhile
         try:
             return values.to_numpy(zero_copy_only=False, writable=True).reshape(shape)
         except pa.ArrowException as error:

@@ -10,8 +10,8 @@ import click
 
 from merlin_arrow.cli.output import progress
 from merlin_arrow.errors import Error
-from merlin_arrow.io.described import format_of
 from merlin_arrow.io.files import find_anywhere
+from merlin_arrow.io.formats import format_of
 from merlin_arrow.pipeline import Dataset, read_ipc, read_parquet
 from merlin_arrow.pipeline.inputs.files import FileInput
 from merlin_arrow.pipeline.plan import Plan

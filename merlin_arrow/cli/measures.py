@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from merlin_arrow.io import ParquetSource, Source
+from merlin_arrow.io.chunks import statistics
 from merlin_arrow.io.footer import File, reading
 from merlin_arrow.io.remote_path import for_each
 from merlin_arrow.io.source import RowGroup, by_file
@@ -55,7 +56,7 @@ def _summary(file: File, column: ColumnSchema, chunks: Any, rows: int) -> Summar
         return Summary(0, (value.as_py(),) * 2) if value.is_valid else Summary(rows)
     if column.name not in stored.leaves or pa.types.is_null(stored.field.type):
         return Summary(rows)
-    found = chunks.column(stored.leaves[column.name]).statistics
+    found = statistics(chunks, stored.leaves[column.name], file.schema.physical_types)
     if found is None:
         return Summary()
     nulls = found.null_count if found.has_null_count else None

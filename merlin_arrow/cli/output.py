@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import click
 
 from merlin_arrow.errors import ColumnNotFoundError, Error, NullError
+from merlin_arrow.errors import plain as plain
 
 FOUND, USAGE, FAILED, INTERRUPTED = 1, 2, 3, 130
 """Exit codes. `FOUND` is for a check that ran, and found problems or differences."""
@@ -29,13 +30,6 @@ class Report(NamedTuple):
     document: dict[str, Any]
     parts: Sequence[str | Grid]
     code: int = 0
-
-
-def plain(text: str) -> str:
-    """With escapes for whatever a terminal would act on: controls, line breaks, direction marks."""
-    if text.isprintable():
-        return text
-    return "".join(x if x.isprintable() else ascii(x)[1:-1] for x in text)
 
 
 def show(report: Report, as_json: bool) -> None:

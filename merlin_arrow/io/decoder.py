@@ -58,6 +58,8 @@ class Decoder:
             fetch = fetches.pop(0) if fetches else self.fetch(in_file)
             with reading(in_file[0].file.path):
                 tables += self._read_file(in_file, fetch)
+                if not fetch:  # it may have been rewritten while it was read
+                    in_file[0].file.check_unchanged()
         chunks: list[Chunk] = []
         small = _SMALL_COLUMN_BYTES * len(self.names) / self.row_bytes
         for key, alike in groupby(tables, lambda t: t.schema if len(t) < small else None):
@@ -181,6 +183,8 @@ class Cursor:
                 rows = self._position - first
                 complete = decoder.completed(group.file, stored, group.first_row + first, rows)
                 yield from map(decoder.imported, complete.to_batches())
+            if not self.fetch:
+                group.file.check_unchanged()
         if stop == group.rows:
             self._batches = self._held = None
 

@@ -9,24 +9,18 @@ from typing import NamedTuple
 from merlin_arrow.errors import Error, SchemaError
 from merlin_arrow.io import schemas
 from merlin_arrow.io.files import find_anywhere
+from merlin_arrow.io.formats import format_of
 from merlin_arrow.io.ipc import IpcSource
 from merlin_arrow.io.parquet import ParquetSource
-from merlin_arrow.io.remote_path import Location, read_start
+from merlin_arrow.io.remote_path import Location
 from merlin_arrow.io.source import Source
 from merlin_arrow.schema import ColumnSchema, Schema, declared
 from merlin_arrow.schema.formats import arrow_field, native
-
-_MAGIC = {b"PAR1": "parquet", b"PARE": "parquet", b"ARRO": "ipc", b"\xff\xff\xff\xff": "ipc"}
 
 
 class Described(NamedTuple):
     columns: dict[str, ColumnSchema]
     tfmd: bytes = b""
-
-
-def format_of(path: Location) -> str | None:
-    """ "parquet" or "ipc", by a file's first bytes."""
-    return _MAGIC.get(read_start(path, 4))
 
 
 def described(source: Source, given: Mapping[str, ColumnSchema]) -> Described:

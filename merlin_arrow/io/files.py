@@ -58,12 +58,11 @@ def find_anywhere(paths: Paths | RemotePath, filesystem: Any = None) -> Found[Lo
 
 
 def _listed(paths: Paths) -> list[PathLike]:
-    given = [paths] if isinstance(paths, str | os.PathLike) else paths
+    is_one = isinstance(paths, str | bytes | os.PathLike) or not isinstance(paths, Iterable)
+    given: Any = [paths] if is_one else paths
     listed = sorted(given, key=_natural) if isinstance(given, set | frozenset) else list(given)
     if not listed:
         raise ValueError("No paths were given")
-    if not all(map(os.fspath, listed)):
-        raise FileNotFoundError(errno.ENOENT, "The path is empty", "")
     return listed
 
 
@@ -116,7 +115,7 @@ def _files_of(matches: Sequence[Location]) -> Iterator[Location]:
     remote = []
     for match in matches:
         if not match.is_dir():
-            yield match
+            yield regular(match)
         elif isinstance(match, RemotePath):
             remote.append(match)
         else:
@@ -151,15 +150,28 @@ def _up_to(start: Location, root: Location) -> Iterator[Location]:
         start = start.parent
 
 
-def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
+def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Location]:
     real = folder.resolve()
     if real in above:
         raise DataError(f"{folder} links back to a folder that contains it", "Remove the link.")
     with os.scandir(folder) as listing:
-        entries = [(entry.name, entry.is_dir()) for entry in listing]
-    for name, is_folder in entries:
-        if not is_skipped(name, is_folder):
-            yield from _walk(folder / name, (*above, real)) if is_folder else [folder / name]
+        entries = list(listing)
+    for entry in entries:
+        path = folder / entry.name
+        is_folder = os.path.isdir(path) if entry.is_symlink() else entry.is_dir()
+        if is_skipped(entry.name, is_folder):
+            continue
+        if is_folder:
+            yield from _walk(path, (*above, real))
+        else:
+            yield path if entry.is_file(follow_symlinks=False) else regular(path)
+
+
+def regular(path: Location) -> Location:
+    """`path`, unless it is a pipe or a device, which could keep a reader waiting for ever."""
+    if isinstance(path, Path) and path.exists() and not path.is_file():
+        raise DataError(f"{path} is not a regular file", "Save its contents in one.")
+    return path
 
 
 def _table_roots(start: Location, root: Location) -> Iterator[Location]:

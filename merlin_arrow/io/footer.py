@@ -15,6 +15,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from merlin_arrow.errors import DataError, Error
+from merlin_arrow.io.chunks import check_chunks
+from merlin_arrow.io.formats import unreadable
 from merlin_arrow.io.remote_path import Location, Range, RemotePath, check_stamp, for_each
 from merlin_arrow.io.storage import Stamp
 from merlin_arrow.schema import ColumnSchema
@@ -93,7 +95,7 @@ class File:
         inside = [(min(max(start, 0), size), min(max(stop, 0), size)) for start, stop in ranges]
         if isinstance(self.path, RemotePath):
             return self.path.read_unchanged(self.stamp, inside)
-        with pa.OSFile(os.fspath(self.path)) as stream:
+        with pa.OSFile(os.fsencode(self.path)) as stream:
             return [stream.read_at(stop - start, start) for start, stop in inside]
 
     def fields(self) -> list[pa.Field]:
@@ -121,10 +123,7 @@ def reading(path: Location, format: str = "parquet") -> Iterator[None]:
     except MemoryError:
         raise
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise DataError(
-            f"{path} cannot be read as {format}: {str(error).strip().rstrip('.')}",
-            "Restore the file, or move it out of the data set.",
-        ) from error
+        raise unreadable(path, format, error) from error
 
 
 def file_stamp(path: Location) -> Stamp:
@@ -138,7 +137,7 @@ def _with_footer(path: Location) -> tuple[Stamp, pa.NativeFile]:
     """A file's stamp, and a stream that ends with its footer: of a remote file, little else."""
     with reading(path):
         if isinstance(path, Path):
-            return file_stamp(path), pa.OSFile(os.fspath(path))
+            return file_stamp(path), pa.OSFile(os.fsencode(path))
         opened = path.open()
         size = opened.stamp[0]
         [tail] = path.read(opened, [(max(size - _TAIL_BYTES, 0), size)])
@@ -189,10 +188,11 @@ class Footers:
             reader = open_reader(stream, None)
             footer, arrow = reader.metadata, reader.schema_arrow
             _refuse_encrypted(stream, footer)
-            # Some writers get the footer's total wrong, so rows are counted by row group.
+            check_chunks(footer, stamp[0])
+            # Some writers leave the footer's total at 0, so rows are counted by row group.
             rows = [footer.row_group(i).num_rows for i in range(footer.num_row_groups)]
-            if min(rows, default=0) < 0:
-                raise DataError("The footer counts a negative number of rows")
+            if min(rows, default=0) < 0 or footer.num_rows not in (0, sum(rows)):
+                raise DataError("The footer's counts of rows do not add up", "Restore the file.")
             if previous and previous.schema.describes(arrow, footer.schema):
                 schema = previous.schema
             else:

@@ -7,8 +7,8 @@ import re
 from pathlib import Path
 
 from merlin_arrow.io import schemas
-from merlin_arrow.io.described import format_of
 from merlin_arrow.io.files import is_skipped, is_vocabulary
+from merlin_arrow.io.formats import format_of
 
 # As we, NVTabular, Spark, Dask, pyarrow, DuckDB and polars name them.
 _PART = re.compile(

@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from merlin_arrow.io.chunks import statistics
 from merlin_arrow.io.files import Paths, find_anywhere
 from merlin_arrow.io.footer import File, Footers, reading
 from merlin_arrow.io.pages import HEADER_BYTES, first_page, mean_dictionary_entry
@@ -109,8 +110,8 @@ def _null_count(group: RowGroup, chunks: pq.RowGroupMetaData, column: ColumnSche
         return 0 if getattr(group.file.derived[column.root], "is_valid", True) else group.rows
     if column.name not in stored.leaves or pa.types.is_null(stored.field.type):
         return group.rows
-    statistics = chunks.column(stored.leaves[column.name]).statistics
-    return int(statistics.null_count) if statistics and statistics.has_null_count else 0
+    known = statistics(chunks, stored.leaves[column.name], group.file.schema.physical_types)
+    return int(known.null_count) if known and known.has_null_count else 0
 
 
 def _value_bytes(leaf: ColumnSchema, chunk: pq.ColumnChunkMetaData, entry: int | None) -> int:

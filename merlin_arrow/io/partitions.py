@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Sequence
-from urllib.parse import unquote
+from urllib.parse import unquote, unquote_to_bytes
 
 import pyarrow as pa
 
@@ -41,9 +41,16 @@ def partition_columns(
 
 
 def _pairs(folders: Sequence[str], stored: Collection[str]) -> dict[str, str | None]:
-    parts = (folder.partition("=") for folder in folders)
-    return {
-        unquote(key): None if value == _NULL else unquote(value)
-        for key, equals, value in parts
-        if key and equals and unquote(key) not in stored
-    }
+    pairs: dict[str, str | None] = {}
+    for folder in folders:
+        key, equals, value = folder.partition("=")
+        if not (key and equals) or unquote(key) in stored:
+            continue
+        try:
+            key, value = (unquote_to_bytes(x).decode() for x in (key, value))
+        except UnicodeError:
+            raise DataError(f"The partition {folder!r} is not UTF-8", "Rename it.") from None
+        text = None if value == _NULL else value
+        if pairs.setdefault(key, text) != text:
+            raise DataError(f"{'/'.join(folders)} gives {key!r} two values", "Rename a folder.")
+    return pairs

@@ -82,6 +82,8 @@ def decode(
     import polars as pl
 
     assert isinstance(file.path, Path)
+    if not str(file.path).isprintable():  # polars opens only names that are UTF-8
+        return None
     with open(file.path, "rb", buffering=0) as stream:
         chunks = footer.row_group(groups[0])
         leaves = (index for column in columns for index in column.leaves.values())

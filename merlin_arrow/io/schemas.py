@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from merlin_arrow.errors import Error, SchemaError
 from merlin_arrow.io.atomic import new_file
-from merlin_arrow.io.files import PathLike
+from merlin_arrow.io.files import PathLike, regular
+from merlin_arrow.io.formats import format_of
 from merlin_arrow.io.remote_path import Location, read_start, size_of
 from merlin_arrow.io.urls import Locator, local_path
 from merlin_arrow.schema import ColumnSchema, Schema
@@ -111,7 +112,7 @@ def read_schema(given: PathLike) -> Schema:
         if (path / "workflow.pkl").exists():
             raise SchemaError(f"{path} has its schema only in a pickle", _PICKLE_REMEDY)
         return described.schema_of_data(path)
-    if described.format_of(path):
+    if format_of(regular(path)):
         return described.schema_of_data(path)
     return read_file(
         path, path.parent.parent if path.parent.name == ".merlin" else path.parent

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import re
 from pathlib import Path
@@ -39,10 +40,10 @@ class Locator:
         self._storages: dict[object, Storage] = {}
 
     def locate(self, given: PathLike) -> Location:
-        text = os.fspath(given)
+        text = _text(given)
         url = _URL.fullmatch(text)
         if self._filesystem is None and not _is_remote(url):
-            return local_path(text, "")
+            return local_path(text)
         start = "/" if text.startswith("/") else ""
         key = url.group("scheme", "user", "host", "query") if url else start
         if key not in self._storages:
@@ -50,14 +51,19 @@ class Locator:
         return RemotePath(self._storages[key], ()) / (url["path"] if url else text).lstrip("/")
 
 
-def local_path(given: PathLike, remedy: str) -> Path:
+def local_path(given: PathLike, remedy: str = "Use a local disk.") -> Path:
     """The absolute path of a local path or a `file://` URL. Any other URL is refused."""
-    url = _URL.fullmatch(os.fspath(given))
+    url = _URL.fullmatch(text := _text(given))
     if url and _is_remote(url):
         raise DataError(f"{url['scheme']}://{url['host']}{url['path']} is not a local path", remedy)
-    return (
-        Path(unquote(url["path"] + (url["query"] or "")) if url else given).expanduser().absolute()
-    )
+    plain = unquote(url["path"] + (url["query"] or "")) if url else text
+    return Path(os.path.expanduser(plain)).absolute()  # Path's own fails on a name like ~draft
+
+
+def _text(given: PathLike) -> str:
+    if not (text := os.fsdecode(given)):
+        raise FileNotFoundError(errno.ENOENT, "The path is empty", "")
+    return text
 
 
 def _is_remote(url: re.Match[str] | None) -> bool:

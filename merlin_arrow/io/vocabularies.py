@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import json
+import os
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path, PureWindowsPath
@@ -15,8 +16,9 @@ import pyarrow.parquet as pq
 
 from merlin_arrow.errors import DataError
 from merlin_arrow.io import atomic, overwriting
+from merlin_arrow.io.decoder import miscounted
 from merlin_arrow.io.files import find_files
-from merlin_arrow.io.footer import reading
+from merlin_arrow.io.footer import Footers, reading
 from merlin_arrow.schema.formats.native import check_version
 from merlin_arrow.schema.formats.parsing import parsing
 
@@ -44,10 +46,7 @@ class Entries(NamedTuple):
 
 def read(path: Path, start_index: int = 0) -> Entries:
     """A file, or the folder of parts that a large vocabulary is."""
-    parts = []
-    for file in find_files(path).files:
-        with reading(file), pq.ParquetFile(file) as opened:
-            parts.append(opened.read())
+    parts = list(map(_rows, find_files(path).files))
     with reading(path), parsing("vocabulary"):
         if len({frozenset(part.column_names) - {_INDEX} for part in parts}) > 1:
             raise DataError(
@@ -73,6 +72,17 @@ def read(path: Path, start_index: int = 0) -> Entries:
         if first and noted and first > noted:
             raise single_table_error(name)
         return Entries(name, values, counts, Ids(first=first or noted or Ids().first))
+
+
+def _rows(file: Path) -> pa.Table:
+    footers = Footers()
+    [described] = footers.describe([file])
+    with reading(file):
+        table = footers.open(described).read_all()
+        table.validate(full=True)
+        if len(table) != sum(described.group_rows):
+            raise miscounted(sum(described.group_rows), len(table))
+    return table
 
 
 def single_table_error(name: str) -> DataError:
@@ -124,7 +134,7 @@ def _first_in_summary(path: Path) -> int | None:
     summary = path.with_name(path.name.replace("unique.", "meta.", 1))
     if summary == path or not summary.is_file():
         return None
-    rows = pq.read_table(summary).to_pydict()
+    rows = _rows(summary).to_pydict()
     return int(rows["offset"][rows["kind"].index("unique")])
 
 
@@ -142,8 +152,11 @@ def write(entries: Entries, path: Path, overwrite: bool) -> None:
         b"pandas": json.dumps({"index_columns": [index], "column_indexes": [], "columns": []}),
     }
     columns = {name: values} | ({} if counts is None else {f"{name}_size": counts})
-    with atomic.new_file(path, partial(overwriting.check_file, path, overwrite)) as temporary:
-        pq.write_table(pa.table(columns, metadata=metadata), temporary)
+    with (
+        atomic.new_file(path, partial(overwriting.check_file, path, overwrite)) as temporary,
+        pa.OSFile(os.fsencode(temporary), "wb") as file,
+    ):
+        pq.write_table(pa.table(columns, metadata=metadata), file, write_page_checksum=True)
 
 
 def candidates(cat_path: str, home: Path | None, root: Path | None) -> Iterator[list[Path]]:

@@ -61,7 +61,7 @@ def _encode_parquet(
     # Floats seldom repeat, and finding that out takes longer than writing them.
     repeating = [leaf.path for leaf in leaves if leaf.physical_type not in ("FLOAT", "DOUBLE")]
     with (
-        pa.OSFile(os.fspath(path), "wb") as file,
+        pa.OSFile(os.fsencode(path), "wb") as file,
         pq.ParquetWriter(
             file,
             schema,
@@ -75,7 +75,7 @@ def _encode_parquet(
 
 
 def _encode_ipc(path: Path, schema: pa.Schema, groups: Iterable[pa.Table]) -> None:
-    with pa.OSFile(os.fspath(path), "wb") as file, pa.ipc.new_file(file, schema) as writer:
+    with pa.OSFile(os.fsencode(path), "wb") as file, pa.ipc.new_file(file, schema) as writer:
         for group in groups:
             writer.write_table(group.combine_chunks())
 
@@ -99,7 +99,7 @@ def write(
         raise ValueError(f"Give a path on a local file system, not {given!r}")
     if unknown := set(sidecars) - schemas.SIDECARS.keys():
         raise ValueError(f"sidecars must be among {list(schemas.SIDECARS)}, not {sorted(unknown)}")
-    path = Path(given).expanduser()
+    path = Path(os.path.expanduser(given))
     is_file = path.suffix.lower() in format.suffixes and not (
         path.is_dir() or str(given).endswith("/")
     )

@@ -23,6 +23,7 @@ from merlin_arrow.metrics.scored import Scored
 from merlin_arrow.metrics.topk import Retrieved
 from merlin_arrow.table import table
 
+_MOST_RESAMPLES = 10_000_000
 _COUNTS_AT_ONCE = 1 << 18
 
 
@@ -178,6 +179,8 @@ def _compared(
         raise ValueError(f"confidence must be between 0 and 1, not {confidence!r}")
     if operator.index(resamples) < (least := math.ceil(round(2 / (1 - confidence), 6))):
         raise ValueError(f"A confidence of {confidence} needs at least {least} resamples")
+    if resamples > _MOST_RESAMPLES:
+        raise ValueError(f"resamples must be at most {_MOST_RESAMPLES:,}, not {resamples:,}")
     outputs = dict((models if hasattr(models, "items") else table(models)).items())
     if not outputs or not all(isinstance(model, str) for model in outputs):
         raise SchemaError(f"The models are {list(outputs)}", "Give one or more, named by strings.")

@@ -98,6 +98,8 @@ class Retrieved(NamedTuple):
 def _real(ids: Values, padding: Any) -> HostArray | None:
     if padding is None or not len(ids.flat):
         return ids.real
+    if np.ndim(padding):
+        raise TypeError(f"padding must be one id, not {padding!r:.40}")
     both = joined([ids_of(read("padding", [padding])), ids_of(ids)], f"'padding' and {ids.name!r}")
     real: HostArray = pc.not_equal(both[1:], both[0]).to_numpy(zero_copy_only=False)
     return real if ids.real is None else real & ids.real

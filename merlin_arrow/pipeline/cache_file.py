@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import errno
+import mmap
+import os
 import secrets
+import zlib
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 
 import pyarrow as pa
 
-from merlin_arrow.errors import DataError
 from merlin_arrow.io import IpcSource, atomic
 from merlin_arrow.io.writer import IPC, regrouped
 from merlin_arrow.pipeline import passes
@@ -28,15 +31,16 @@ from merlin_arrow.table.layout import REAL, Layout
 _KEY = b"merlin_arrow.cache"
 _MARK = "merlin_arrow padding "
 _HEAD_BYTES = 16 << 20
+_BLOCK_BYTES = 1 << 20
+_NO_CHECKSUM = b"00000000"
 
 
 def cached(plan: Plan, path: Path) -> Plan:
     version = _version(plan).encode()
-    source = _current(path, version)
-    if source is None:
+    if not _is_current(path, version):
         with atomic.new_file(path, partial(_check_is_cache, path)) as temporary:
             _write(plan, temporary, version)
-        source = IpcSource(path)
+    source = IpcSource(path)
     # Fields that no longer share their nulls are stored apart, and get their groups back after.
     stored = [c.evolve(parents=source.schema[c.name].parents) for c in plan.schema]
     marks = [column for column in source.schema if column.name.startswith(_MARK)]
@@ -81,13 +85,31 @@ def _marks(column: Column) -> Iterator[Column]:
             yield Column(schema, Layout(real.reshape(len(column), *sizes)))
 
 
-def _current(path: Path, version: bytes) -> IpcSource | None:
-    if path.is_file():
-        with suppress(DataError):  # cut short
-            source = IpcSource(path)
-            if all((arrow.metadata or {}).get(_KEY) == version for _, arrow in source.headers()):
-                return source
+def _is_current(path: Path, version: bytes) -> bool:
+    if not path.is_file():
+        return False
+    with open(path, "rb") as file:
+        if (start := _seek_checksum(file, version)) is None:
+            return False
+        return file.read(len(_NO_CHECKSUM)) == _checksum(file, start)
+
+
+def _seek_checksum(file: BinaryIO, version: bytes) -> int | None:
+    """It follows the version in the file's first schema. Arrow reads only the footer's copy."""
+    with suppress(ValueError), mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        if (found := data.find(version, 0, _HEAD_BYTES)) >= 0:
+            return file.seek(found + len(version))
     return None
+
+
+def _checksum(file: BinaryIO, start: int) -> bytes:
+    """Of all the file but the checksum's own place, which is at `start`."""
+    file.seek(0)
+    total = zlib.crc32(file.read(start))
+    file.seek(start + len(_NO_CHECKSUM))
+    while block := file.read(_BLOCK_BYTES):
+        total = zlib.crc32(block, total)
+    return b"%08x" % total
 
 
 def _check_is_cache(path: Path) -> None:
@@ -113,7 +135,11 @@ def _write(plan: Plan, path: Path, version: bytes) -> None:
             yield first
             yield from map(exported, tables)
 
-        IPC.encode(path, first.schema.with_metadata({_KEY: version}), regrouped(all_tables(), None))
+        header = first.schema.with_metadata({_KEY: version + _NO_CHECKSUM})
+        IPC.encode(path, header, regrouped(all_tables(), None))
+    with open(path, "r+b") as file:
+        if (start := _seek_checksum(file, version)) is not None:
+            os.pwrite(file.fileno(), _checksum(file, start), start)
 
 
 def _version(plan: Plan) -> str:

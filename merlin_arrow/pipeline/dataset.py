@@ -7,11 +7,11 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import chain, count
-from pathlib import Path
 from typing import Any
 
 from merlin_arrow.errors import SchemaError
 from merlin_arrow.io.files import PathLike
+from merlin_arrow.io.urls import local_path
 from merlin_arrow.pipeline import cache_file, derived, passes, ranks, shares, steps
 from merlin_arrow.pipeline.batching import Batches, joined
 from merlin_arrow.pipeline.engine import Run
@@ -220,7 +220,7 @@ class Dataset:
         if fixed or plan.most_results is not None:
             rows = replace(rows, passes=plan.passes[:fixed], shuffle=plan.shuffle)
         if path is not None:
-            held = cache_file.cached(rows, Path(path).expanduser().absolute())
+            held = cache_file.cached(rows, local_path(path))
         elif rows.is_counted and not fixed:
             held = Plan.of(derived.CachedInput(rows))
         else:

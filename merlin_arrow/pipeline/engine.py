@@ -33,6 +33,8 @@ _LEAST_BLOCK_BYTES_PER_COLUMN = 256 << 10
 _TINY_BYTES = 512 << 10
 # Below this, the memory that decoding in turn would save is slight.
 _LARGE_WINDOW_BYTES = 96 << 20
+# Our own tasks are short, but the caller's function may take any time, and Ctrl-C cannot stop it.
+_PATIENCE_SECONDS = 0.5
 
 
 def load_kernels() -> None:
@@ -82,7 +84,8 @@ class Run:
         # One more than the cores, since a worker that calls polars or wants the GIL often waits.
         self._threads = plan.threads or plan.thread_count + 1
         self._workers = Workers(
-            0 if _is_tiny(plan) and not self._reader.bytes_ahead else self._threads
+            0 if _is_tiny(plan) and not self._reader.bytes_ahead else self._threads,
+            _PATIENCE_SECONDS if _runs_callers_code(plan) else None,
         )
         self._weights = [
             {name: plan.weights[name] for name in bundle.names} for bundle in self._reader.bundles
@@ -124,6 +127,7 @@ class Run:
         """Start what the next block and the prefetch need. False at the end of the epoch."""
         if self._workers.closed:
             raise Stopped
+        self._reader.check()
         plan, blocks = self._plan, self._blocks
         wanted = plan.prefetch * (plan.batch_size or 1)
         while not blocks or (wanted and self._rows_beyond_this_window() < max(wanted, self._ahead)):
@@ -196,9 +200,15 @@ class Run:
             raise Stopped from None
 
 
+def _runs_callers_code(plan: Plan) -> bool:
+    return bool(plan.is_stream or plan.functions or plan.batch_steps)
+
+
 def _is_tiny(plan: Plan) -> bool:
-    is_plain = not (plan.is_stream or plan.functions or plan.batch_steps)
-    return is_plain and sum(plan.input.sizes) * sum(plan.weights.values()) < _TINY_BYTES
+    return (
+        not _runs_callers_code(plan)
+        and sum(plan.input.sizes) * sum(plan.weights.values()) < _TINY_BYTES
+    )
 
 
 def _keep(store: Callable[[Any], None], make: Callable[[], Any]) -> None:

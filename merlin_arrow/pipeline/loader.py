@@ -67,6 +67,8 @@ class Loader:
         self._device = loader_device(plan, self._backend, device)
         self._labels = None if label is None else plan.schema.lookup(listed(label))
         self._label_name = label if isinstance(label, str) and not isinstance(label, Tags) else None
+        if not isinstance(stack, Mapping | None):
+            raise TypeError(f'stack must be a dict, as in {{"dense": names}}, not {stack!r:.40}')
         self._options: dict[str, Any] = {
             "fill": dict(fill) if isinstance(fill, Mapping) else fill,
             "mask": listed(mask),

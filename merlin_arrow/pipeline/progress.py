@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 
 from merlin_arrow.errors import StateError
 from merlin_arrow.pipeline import shares
+from merlin_arrow.pipeline.inputs.base import digest
 from merlin_arrow.pipeline.plan import Plan
 from merlin_arrow.pipeline.shares import Deal, Phase
 
 _VERSION = 1
+_AFRESH = "To start an epoch afresh, call set_epoch."
 _SHARED_BYTES = 1 << 18
 
 
@@ -62,12 +64,32 @@ def to_state(position: Position, plan: Plan) -> dict[str, Any]:
         "pipeline": plan.fingerprint(),
         "epoch": position.epoch,
         "phases": phases,
+        "checksum": _checksum(position),
     }
 
 
+def _checksum(position: Position) -> str:
+    return digest(position.epoch, [[*map(int, deal), steps] for deal, steps in position.phases])
+
+
+def _number(value: Any, least: int) -> int:
+    """Checkpoint libraries give numbers back as floats, or as arrays of no dimension."""
+    if isinstance(value, str | bytes) or int(value) != value or value < least:
+        raise StateError(f"The state is damaged: it has {value!r:.40} for a count", _AFRESH)
+    return int(value)
+
+
+def _phase(stored: Mapping[str, Any]) -> Phase:
+    world, size, steps = (_number(stored[x], 1) for x in ("world_size", "batch_size", "steps"))
+    even, drop_last = (bool(_number(stored[x], 0)) for x in ("even", "drop_last"))
+    return Phase(Deal(world, size, even, drop_last), steps)
+
+
 def from_state(state: Mapping[str, Any], plan: Plan) -> Position:
+    if not isinstance(state, Mapping):
+        raise StateError(f"A loader's state is a dict, not {state!r:.40}", "Give a state_dict().")
     try:
-        if state["version"] > _VERSION:
+        if _number(state["version"], 1) > _VERSION:
             raise StateError(
                 f"The state has format version {state['version']}, "
                 f"and this release reads up to {_VERSION}",
@@ -76,23 +98,19 @@ def from_state(state: Mapping[str, Any], plan: Plan) -> Position:
         if state["pipeline"] != plan.fingerprint():
             raise StateError(
                 "The state is from other data or another pipeline",
-                "Only the batch size, the ranks and the loader's options may change. "
-                "To start an epoch afresh, call set_epoch.",
+                "Only the batch size, the ranks and the loader's options may change. " + _AFRESH,
             )
-        phases = [
-            Phase(Deal(*(x[key] for key in Deal._fields)), x["steps"]) for x in state["phases"]
-        ]
-        position = Position(state["epoch"], tuple(phases))
-        numbers = [position.epoch + 1, *(n for deal, steps in phases for n in (*deal[:2], steps))]
-        is_sound = all(type(n) is int and n > 0 for n in numbers) and all(
-            steps
-            < shares.most_steps(shares.length(shares.remaining(plan.positions, phases[:i])), deal)
-            for i, (deal, steps) in enumerate(phases)
-        )
-    except (KeyError, TypeError) as error:
+        position = Position(_number(state["epoch"], 0), tuple(map(_phase, state["phases"])))
+        if "checksum" in state and state["checksum"] != _checksum(position):
+            raise StateError("The state is damaged: its checksum does not match", _AFRESH)
+    except StateError:
+        raise
+    except (LookupError, TypeError, ValueError, OverflowError) as error:
         raise StateError(f"This is not a loader's state: {error!r}") from error
-    if not is_sound:
-        raise StateError("The state is damaged: it counts steps that its epoch does not have")
+    for number, (deal, steps) in enumerate(position.phases):
+        rows = shares.length(shares.remaining(plan.positions, position.phases[:number]))
+        if steps >= shares.most_steps(rows, deal):
+            raise StateError("The state is damaged: it counts steps that its epoch does not have")
     if reason := shares.why_uneven(position.rows_dealt(plan), plan.deal):
         raise StateError(
             f"The remaining {reason}", "Pass drop_last=True to batch, or even=False to shard."

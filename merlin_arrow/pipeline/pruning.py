@@ -13,6 +13,7 @@ import pyarrow.dataset as ds
 import pyarrow.fs
 
 from merlin_arrow.io import ParquetSource
+from merlin_arrow.io.chunks import statistics
 from merlin_arrow.io.footer import reading
 from merlin_arrow.io.source import RowGroup
 from merlin_arrow.schema import Schema
@@ -57,7 +58,8 @@ def _facts(
             continue
         with reading(file.path):
             chunks = source.footers.footer(file).row_group(group.number)
-            known = chunks.column(file.schema.columns[name].leaves[name]).statistics
+            index = file.schema.columns[name].leaves[name]
+            known = statistics(chunks, index, file.schema.physical_types)
         if known and known.has_min_max and known.has_null_count and not known.null_count:
             try:
                 low, high = (pa.scalar(x, kind) for x in (known.min, known.max))

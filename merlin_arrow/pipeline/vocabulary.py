@@ -17,6 +17,7 @@ from merlin_arrow.backends.numpy import HOST
 from merlin_arrow.errors import ConversionError, SchemaError
 from merlin_arrow.io import vocabularies
 from merlin_arrow.io.files import PathLike
+from merlin_arrow.io.urls import local_path
 from merlin_arrow.io.vocabularies import Entries, Ids
 from merlin_arrow.pipeline.dataset import Dataset, whole_number
 from merlin_arrow.pipeline.sinks import tables_of
@@ -85,7 +86,7 @@ class Vocabulary:
     @classmethod
     def read(cls, path: PathLike) -> Vocabulary:
         """From a `unique.*.parquet` of NVTabular's, or from `write`."""
-        path = Path(path).expanduser().absolute()
+        path = local_path(path)
         return cls._of(vocabularies.read(path), path)
 
     @classmethod
@@ -94,10 +95,12 @@ class Vocabulary:
 
         One whose size does not fit the column's domain is passed over, as being from another fit.
         """
+        if not isinstance(schema, ColumnSchema):
+            raise TypeError(f"Give one column's schema, as in schema[name], not {schema!r:.40}")
         properties, name = schema.properties, schema.name
         if not isinstance(cat_path := properties.get("cat_path"), str):
             raise SchemaError(f"{name!r} has no cat_path", "Use Vocabulary.read with a path.")
-        home, base = (Path(x).expanduser().absolute() if x else None for x in (schema.home, root))
+        home, base = (local_path(x) if x else None for x in (schema.home, root))
         most, start = (properties.get("domain") or {}).get("max"), properties.get("start_index")
         others = []
         for paths in vocabularies.candidates(cat_path, home, base):
@@ -149,7 +152,7 @@ class Vocabulary:
 
     def write(self, path: PathLike, overwrite: bool = False) -> Path:
         """Save in NVTabular's format, as `path` or as `unique.NAME.parquet` in that folder."""
-        target = Path(path).expanduser().absolute()
+        target = local_path(path)
         if target.suffix != ".parquet":
             target /= f"unique.{self.name.replace('/', '_')}.parquet"
         vocabularies.write(

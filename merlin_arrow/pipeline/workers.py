@@ -10,15 +10,20 @@ import atexit
 import heapq
 import itertools
 import os
+import sys
 import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from queue import SimpleQueue
 
 from merlin_arrow.backends.memory import Recycler
 
 Task = Future[None]
 _Entry = tuple[tuple[int, ...], int, Task, Callable[[], None], Sequence[Task]]
+
+_WAKE_SECONDS = 0.1
 
 _open: set[Workers] = set()
 
@@ -30,9 +35,12 @@ class Workers:
     threads, tasks run when they are waited for.
     """
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, patience: float | None = None) -> None:
+        for earlier in [x for x in list(_open) if x.closed]:
+            earlier.join(0)
+        self._patience = patience
         self.recycler = Recycler()
-        self.closed = False
+        self.closed: bool = False
         self._most_threads = threads
         self._threads: list[threading.Thread] = []
         self._ready: list[_Entry] = []
@@ -70,6 +78,10 @@ class Workers:
     def wait(self, task: Task) -> None:
         while not self._most_threads and not task.done() and self._ready:
             self._run_next()
+        while not task.done():
+            # Once polars has put in its signal handler, Ctrl-C no longer ends an endless wait.
+            with suppress(TimeoutError):
+                task.exception(_WAKE_SECONDS)
         task.result()
 
     def _serve(self) -> None:
@@ -97,7 +109,7 @@ class Workers:
         self._unfinished.discard(task)
 
     def close(self) -> None:
-        """Drop the tasks that have not started, and wait for those that have."""
+        """Drop the tasks that have not started, and wait for the others, `patience` at most."""
         if self not in _open:
             return
         self.closed = True
@@ -106,9 +118,16 @@ class Workers:
         for task in list(self._unfinished):
             task.cancel()
         if threading.current_thread() not in self._threads:
-            for thread in self._threads:
-                thread.join()
+            self.join(self._patience)
+            self._patience = self._patience and 0.0  # it is used up
+
+    def join(self, seconds: float | None) -> None:
+        end = time.monotonic() + (seconds or 0)
+        for thread in self._threads:
+            thread.join(seconds and max(end - time.monotonic(), 0))
+        if not any(thread.is_alive() for thread in self._threads):
             self._ready.clear()
+            self._unfinished.clear()  # whose callbacks refer back to this
             _open.discard(self)
 
 
@@ -117,6 +136,8 @@ def _close_all() -> None:
     # A daemon thread that is still in native code while the interpreter ends can abort it.
     for workers in list(_open):
         workers.close()
+        if not isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+            workers.join(None)
 
 
 def _abandon_all() -> None:

@@ -8,7 +8,7 @@ from itertools import starmap
 
 import pyarrow as pa
 
-from merlin_arrow.errors import SchemaError
+from merlin_arrow.errors import MOST_LEVELS, SchemaError, too_deep
 from merlin_arrow.schema.column import ColumnSchema, Parent
 from merlin_arrow.schema.dtype import DType
 
@@ -52,6 +52,8 @@ def tensor_shape(kind: pa.FixedShapeTensorType) -> list[int]:
 def _leaves(
     kind: pa.DataType, dims: tuple[int | None, ...], parents: tuple[Parent, ...]
 ) -> Iterator[tuple[DType, tuple[int | None, ...], tuple[Parent, ...]]]:
+    if len(dims) + len(parents) > 1 + MOST_LEVELS:
+        raise too_deep("The type")
     kind = decoded(kind)
     if isinstance(kind, pa.MapType):
         for name, child in (("key", kind.key_type), ("value", kind.item_type)):

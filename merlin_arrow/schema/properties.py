@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from merlin_arrow.errors import SchemaError
+from merlin_arrow.errors import MOST_LEVELS, SchemaError, too_deep
 
 
 def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
@@ -29,16 +29,18 @@ class FrozenList(list[Any]):
         return FrozenList, (list(self),)
 
 
-def freeze(value: Any) -> Any:
+def freeze(value: Any, depth: int = 0) -> Any:
     """An immutable deep copy, with numpy values as Python ones and tuples as lists."""
     if isinstance(value, np.generic | np.ndarray):
         value = value.tolist()
     if value is None or isinstance(value, str | int | float):
         return value
+    if depth > MOST_LEVELS:
+        raise too_deep("A property")
     if isinstance(value, list | tuple):
-        return FrozenList(map(freeze, value))
+        return FrozenList([freeze(item, depth + 1) for item in value])
     if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
-        return FrozenDict({key: freeze(item) for key, item in value.items()})
+        return FrozenDict({key: freeze(item, depth + 1) for key, item in value.items()})
     raise SchemaError(
         f"{value!r} cannot be stored as a property",
         "Use strings, numbers, None, lists, and dicts with string keys.",

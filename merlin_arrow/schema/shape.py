@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import FrozenInstanceError, dataclass
 from typing import Any, NoReturn
 
-from merlin_arrow.errors import SchemaError
+from merlin_arrow.errors import MOST_LEVELS, SchemaError, too_deep
 
 Size = int | tuple[int, int | None] | None
 
@@ -98,9 +98,11 @@ class Shape(_Frozen):
             dims = dims.dims
         elif dims is None or getattr(dims, "rank", 0) is None:
             dims = ()
-        elif isinstance(dims, str) or not hasattr(dims, "__iter__"):
+        elif isinstance(dims, str | bytes) or not hasattr(dims, "__iter__"):
             raise SchemaError(f"{dims!r} is not a shape", "Give a tuple, such as (None, 64).")
         dims = tuple([Dimension.of(size) for size in dims])
+        if len(dims) > 1 + MOST_LEVELS:
+            raise too_deep("The shape")
         ragged = [depth for depth, dim in enumerate(dims) if dim.is_ragged]
         sizes = tuple([dim.size for dim in dims])
         vars(self).update(dims=dims, as_tuple=sizes, ragged_rank=ragged[-1] if ragged else 0)

@@ -17,6 +17,9 @@ from merlin_arrow.table.layout import OWN, Layout, fixed, ragged
 
 _INT32, _INT64 = np.dtype(np.int32), np.dtype(np.int64)
 _NUMBERS = {pa.from_numpy_dtype(x).id: np.dtype(np.dtype(x).name) for x in "bhiqBHIQefd"}
+_STRING_VIEWS = {pa.string_view().id, pa.binary_view().id}
+_STRING_OFFSETS = {pa.string().id: _INT32, pa.binary().id: _INT32}
+_STRING_OFFSETS |= {pa.large_string().id: _INT64, pa.large_binary().id: _INT64}
 
 
 class Leaf(NamedTuple):
@@ -32,6 +35,7 @@ def import_array(array: pa.Array, name: str) -> list[Leaf]:
     if kind.id in _NUMBERS and not array.null_count:
         return [Leaf(Layout(_view(array.buffers()[1], _NUMBERS[kind.id], array.offset, rows)))]
     if isinstance(kind, pa.DictionaryType | pa.RunEndEncodedType):
+        _validate(array, name)
         return copies(import_array(_decode(array), name), "Arrow holds it encoded")
     if isinstance(kind, pa.FixedShapeTensorType):
         leaves = import_array(_as_nested_lists(array), name)
@@ -39,6 +43,7 @@ def import_array(array: pa.Array, name: str) -> list[Leaf]:
     if isinstance(kind, pa.BaseExtensionType):
         return import_array(array.storage, name)
     if not kind.num_fields and (dtype := DType(kind)).is_opaque:
+        _check_strings(array, name)
         return [Leaf(Layout(array if kind == dtype.arrow else array.cast(dtype.arrow)))]
 
     buffers = array.buffers()
@@ -110,6 +115,7 @@ def _lists(
     width = _INT64 if isinstance(kind, pa.LargeListType | pa.LargeListViewType) else _INT32
     if isinstance(kind, pa.ListViewType | pa.LargeListViewType):
         starts, lengths = (_view(b, width, array.offset, rows).astype(_INT64) for b in buffers[1:3])
+        _validate(array, name)
     else:
         bounds = _view(buffers[1], width, array.offset, rows + 1).astype(_INT64, copy=False)
         _check_offsets(bounds, len(child), name)
@@ -128,8 +134,29 @@ def _lists(
         )
     if isinstance(kind, pa.MapType):
         array = array.view(pa.list_(child.type))
-    array.validate(full=True)
+    _validate(array, name)
     return offsets, copies(import_array(array.flatten(), name), "its lists are not back to back")
+
+
+def _validate(array: pa.Array, name: str) -> None:
+    """Arrow's own kernels trust indices and offsets too."""
+    try:
+        array.validate(full=True)
+    except (pa.ArrowInvalid, pa.ArrowIndexError) as error:
+        raise SchemaError(f"{name!r} is not valid Arrow data: {error}") from error
+
+
+def _check_strings(array: pa.Array, name: str) -> None:
+    if array.type.id in _STRING_VIEWS:
+        _validate(array, name)
+        # That passes over nulls, whose lengths Arrow's cast adds up all the same.
+        lengths = _view(array.buffers()[1], _INT32, 4 * array.offset, 4 * len(array))[::4]
+        if lengths.min(initial=0) < 0:
+            raise SchemaError(f"{name!r} is not valid Arrow data: a string's length is negative")
+    elif len(array) and (width := _STRING_OFFSETS.get(array.type.id)):
+        _, bounds, text = array.buffers()
+        offsets = _view(bounds, width, array.offset, len(array) + 1)
+        _check_offsets(offsets, text.size if text else 0, name)
 
 
 def check_order(offsets: HostArray, name: str) -> None:

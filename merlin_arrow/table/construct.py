@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from merlin_arrow.errors import ConversionError, SchemaError
+from merlin_arrow.errors import ConversionError, SchemaError, too_deep
 from merlin_arrow.schema import Schema
 from merlin_arrow.table.column import Column
 from merlin_arrow.table.groups import grouped, is_arrow_producer, paired
@@ -31,7 +31,10 @@ def column(values: Any, offsets: Any = None, *, name: str | None = None) -> Colu
     """
     register_trees()
     name = _own_name(values) if name is None else name
-    return as_one(name, leaves(name, values if offsets is None else (values, offsets)))
+    try:
+        return as_one(name, leaves(name, values if offsets is None else (values, offsets)))
+    except RecursionError:
+        raise too_deep(repr(name)) from None
 
 
 def as_one(name: str, found: list[Column]) -> Column:
@@ -75,8 +78,13 @@ def table(data: Any, schema: Any = None, nested: bool = False) -> Table:
 def read_any(data: Any, nested: bool = False) -> Table | Column:
     """`data` as a table if it holds records, else as a column."""
     register_trees()
-    if isinstance(data, Table):
-        return data
+    try:
+        return data if isinstance(data, Table) else _read(data, nested)
+    except RecursionError:
+        raise too_deep("The data") from None
+
+
+def _read(data: Any, nested: bool) -> Table | Column:
     given, data = data, data if type(data) is dict else unwrapped(data)
     data = grouped(data) if nested else data
     if isinstance(data, Mapping):

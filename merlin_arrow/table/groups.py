@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from merlin_arrow.backends import backend_of
 from merlin_arrow.table.rows import Cells, Fields, Lists, Records
 from merlin_arrow.table.tensors import offsets_key
@@ -35,10 +37,14 @@ def paired(data: Mapping[Any, Any]) -> list[tuple[Any, Any]]:
     for key, value in data.items():
         name, offsets = levels.get(key, (key, ()))
         for level in reversed(offsets):
-            value = Lists(value, data[level])
+            value = Lists(value, as_offsets(data[level]))
         if key not in used:
             columns.append((name, value))
     return columns
+
+
+def as_offsets(given: Any) -> Any:
+    return np.asarray(given) if isinstance(given, int) else given  # an int would be a fixed size
 
 
 def grouped(data: Any) -> Any:

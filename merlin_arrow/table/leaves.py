@@ -12,13 +12,13 @@ import pyarrow as pa
 
 from merlin_arrow.backends import NUMPY, Array, Backend, HostArray, backend_of, get_backend, spans
 from merlin_arrow.backends.numpy import HOST
-from merlin_arrow.errors import ConversionError, Error, SchemaError
+from merlin_arrow.errors import MOST_LEVELS, ConversionError, Error, SchemaError, too_deep
 from merlin_arrow.schema import ColumnSchema, Parent
 from merlin_arrow.schema.formats.arrow_field import described_columns
 from merlin_arrow.table import times
 from merlin_arrow.table.arrow_import import import_array
 from merlin_arrow.table.column import Column
-from merlin_arrow.table.groups import is_arrow_producer, paired
+from merlin_arrow.table.groups import as_offsets, is_arrow_producer, paired
 from merlin_arrow.table.layout import OWN, Layout, concat_rows, fixed, ragged
 from merlin_arrow.table.offsets import adopted_offsets
 from merlin_arrow.table.rows import Cells, Fields, Lists, Records, simplified
@@ -64,7 +64,7 @@ def leaves(name: str, data: Any) -> list[Column]:
                 f"{name!r} is a tuple of {len(data)}",
                 "Give (values, offsets) or a list of rows, or pass nested=True for a group.",
             )
-        return leaves(name, Lists(data[0], _as_offsets(data[1])))
+        return leaves(name, Lists(data[0], as_offsets(data[1])))
     if isinstance(data, list):
         return leaves(name, simplified(name, data))
     if isinstance(data, Mapping):
@@ -89,10 +89,6 @@ def leaves(name: str, data: Any) -> list[Column]:
     if plain is not data:
         return leaves(name, plain)
     return _from_array(name, data, backend) if backend else _from_protocol(name, data)
-
-
-def _as_offsets(given: Any) -> Any:
-    return np.asarray(given) if isinstance(given, int) else given  # an int would be a fixed size
 
 
 def from_arrow(field: pa.Field, data: pa.Array | pa.ChunkedArray | DeviceArray) -> list[Column]:
@@ -176,9 +172,15 @@ def _from_records(name: str, records: Records) -> list[Column]:
                 absent = {(0, len(inside)): _mask_beside(leaf, records.present)}
                 layout = layout._replace(validity=layout.validity | absent)
             parents = (Parent(str(key), 0, records.kind), *inside)
-            schema = leaf.schema.evolve(parents=parents, origin=None)
+            schema = _shallow(leaf.schema.evolve(parents=parents, origin=None))
             columns.append(Column(schema, layout, leaf.framework, leaf.copied))
     return columns
+
+
+def _shallow(schema: ColumnSchema) -> ColumnSchema:
+    if len(schema.shape.dims) + len(schema.parents) > 1 + MOST_LEVELS:
+        raise too_deep(f"{schema.name!r:.40}")
+    return schema
 
 
 def _mask_beside(column: Column, present: HostArray) -> Array:
@@ -189,7 +191,9 @@ def _as_field(leaf: Column, name: str) -> Column:
     old = leaf.schema
     parents = (Parent(old.root, 0, old.root_kind), *old.parents)
     return leaf.described(
-        old.evolve(name=f"{name}.{old.name}", parents=parents, root_kind="struct", origin=None)
+        _shallow(
+            old.evolve(name=f"{name}.{old.name}", parents=parents, root_kind="struct", origin=None)
+        )
     )
 
 
@@ -265,5 +269,5 @@ def _in_lists(child: Column, lists: Lists) -> Column:
         layout = child.apply(lambda ops, x: fixed(ops, x, x.rows(ops) // size, size, masks)).layout
     else:
         layout = ragged(child.layout, adopted_offsets(level, child), masks)
-    schema = child.schema.in_lists(size)
+    schema = _shallow(child.schema.in_lists(size))
     return Column(schema, layout, backend, child.copied)

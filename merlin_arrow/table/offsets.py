@@ -33,7 +33,12 @@ def adopted_offsets(offsets: Any, child: Column) -> Array:
         offsets = backend.move(offsets, child.device, False) if is_on_gpu else offsets
         if (wide := ops.run(_checked_there, offsets, child, is_on_gpu)) is not None:
             return wide
-    host = holder.to_numpy(offsets) if holder else np.asarray(offsets)
+    try:
+        host = holder.to_numpy(offsets) if holder else np.asarray(offsets)
+    except ValueError as error:
+        if holder:
+            raise
+        raise SchemaError(f"The offsets of {name!r} are not a vector", _RULE) from error
     checked = checked_offsets(host, child.rows, name, backend)
     return backend.adopt(checked) if ops is None else ops.run(type(ops).constant, checked, like)
 

@@ -36,6 +36,8 @@ class Reading(NamedTuple):
     close: Callable[[], None] = lambda: None
     bytes_ahead: int = 0
     """How much to start beyond the current window, if windows are small and prefetch is on."""
+    check: Callable[[], None] = lambda: None
+    """Raises if the chunks that were given can no longer be used."""
 
 
 class _Whole(NamedTuple):

@@ -22,7 +22,7 @@ class FileInput(Input):
     def reading(self, schema: Schema, window: int | None) -> Reading:
         if isinstance(self.source, IpcSource):
             mapped = IpcReader(self.source, schema)
-            return Reading(mapped.bundles, mapped.jobs)
+            return Reading([mapped], mapped.jobs, check=mapped.check_unchanged)
         assert isinstance(self.source, ParquetSource)
         reader = Reader(self.source, schema, window)
         reached: dict[tuple[int, int], int] = {}

@@ -19,6 +19,7 @@ from merlin_arrow.table import layout as layouts
 from merlin_arrow.table.layout import Layout
 
 _GROUP_BYTES = 8 << 20
+_MOST_GROUPS = 1 << 24
 _SPREAD = 10  # of a list's length, where the shape sets no greatest
 _VALUES = 1000  # that a column has, where its domain sets no bounds
 _DAY_MS = 86_400_000
@@ -45,6 +46,8 @@ class SyntheticInput(ComputedInput):
     def __init__(self, schema: Schema, rows: int, seed: int) -> None:
         self.schema, self._seed = schema.having(map(_completed, schema)), seed
         size = max(1, int(_GROUP_BYTES / max(sum(map(typical_bytes, self.schema)), 1)))
+        if rows > size * _MOST_GROUPS:
+            raise ValueError(f"rows must be at most {size * _MOST_GROUPS:,} for this schema")
         self.sizes = [min(size, rows - start) for start in range(0, rows, size)]
         for column in self.schema:
             self._column(column, 0, 1)  # so that a domain which cannot be kept raises now

@@ -17,7 +17,8 @@ _STRUCT = "google.protobuf.Struct"
 
 
 def from_document(document: dict[str, Any]) -> tuple[list[ColumnSchema], bytes]:
-    with parsing("Merlin schema", json_format.ParseError):
+    # protobuf raises SystemError for half of a surrogate pair.
+    with parsing("Merlin schema", json_format.ParseError, SystemError):
         beside = list(map(_taken_out, document["feature"]))
         schema = json_format.ParseDict(document, schema_pb2.Schema())
         pairs = zip(schema.feature, beside, strict=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Iterable
 from typing import Any
 
@@ -18,7 +19,8 @@ _HEADER = "# proto-message: tensorflow.metadata.v0.Schema\n"
 def from_text(text: str) -> tuple[list[ColumnSchema], bytes]:
     with parsing("protobuf text", text_format.ParseError, message.DecodeError):
         # The parser would spend a quarter of its time on indentation.
-        schema = text_format.ParseLines(map(str.strip, text.split("\n")), schema_pb2.Schema())
+        lines = map(str.strip, io.StringIO(text, newline=None))
+        schema = text_format.ParseLines(lines, schema_pb2.Schema())
         columns = [features.read(feature, _unpacked(feature)) for feature in schema.feature]
     schema.ClearField("feature")
     return columns, schema.SerializeToString()
