@@ -12,13 +12,14 @@ from typing import Any
 
 from merlin_arrow.errors import SchemaError
 from merlin_arrow.io.files import PathLike
-from merlin_arrow.pipeline import cache_file, derived, passes, ranks, shares, steps
+from merlin_arrow.pipeline import cache_file, derived, parts, passes, ranks, scoring, shares, steps
 from merlin_arrow.pipeline.batching import Batches, joined
 from merlin_arrow.pipeline.engine import Run
 from merlin_arrow.pipeline.inputs.memory import MemoryInput, StreamInput
 from merlin_arrow.pipeline.inputs.synthetic import empty_table
 from merlin_arrow.pipeline.iteration import Iteration
 from merlin_arrow.pipeline.loader import Loader
+from merlin_arrow.pipeline.models import Model
 from merlin_arrow.pipeline.order import DEFAULT_MIXED_GROUPS, Shuffle
 from merlin_arrow.pipeline.plan import Limit, Plan, Repeat
 from merlin_arrow.schema import Schema
@@ -135,6 +136,29 @@ class Dataset:
         sample = steps.Filter(fn).call(passes.sample(self._plan), (0,))
         schema, typed = steps.inferred(sample, self.schema, declared, steps.name_of(fn))
         return self._then(kind(fn, schema, typed), schema)
+
+    def predict(
+        self,
+        models: Mapping[str, Callable[[Any], Any] | Model],
+        to: str | Mapping[str, str] = "numpy",
+        *,
+        keep: Names | None = None,
+        **options: Any,
+    ) -> Dataset:
+        """The columns `keep` (names or tags; by default all), and each model's output by its name.
+
+        Every model gets the same rows, as its own dict of the arrays of `to`, which may be a dict
+        by model: each batch after `batch`, else slices of bounded size. It returns an array or
+        lists with a row for each, or a dict of those. It is called now on the first rows, to find
+        the schema. `options` are those of `Model`, for the models that do not give their own.
+
+        >>> import merlin_arrow as ma
+        >>> rows = ma.dataset({"id": [7, 8], "x": [1.0, 2.0]}).batch(2)
+        >>> rows.predict({"half": lambda batch: batch["x"] / 2}, keep="id").collect().to_pylist()
+        [{'id': 7, 'half': 0.5}, {'id': 8, 'half': 1.0}]
+        """
+        step = scoring.predict_step(self._plan, models, to, keep, options)
+        return self._then(step, step.schema)
 
     def filter(self, condition: Any) -> Dataset:
         """The rows where a `pyarrow.compute` expression, or a function of a table, is true.
@@ -334,9 +358,16 @@ class Dataset:
 
     def blocks(self) -> Generator[Table, None, None]:
         """The rows of epoch 0 in tables of whatever size is quickest. There is at least one."""
-        if self._plan.is_endless:
-            raise ValueError("The data set repeats without end. Give repeat a count, or a limit.")
-        return passes.blocks(self._plan)
+        return parts.blocks(finite_plan(self))
+
+    def to_ray(self, workers: int | None = None, **options: Any) -> Any:
+        """A lazy `ray.data.Dataset` of epoch 0, in order. Ray's workers run this pipeline.
+
+        The arguments are those of `Ray`.
+        """
+        from merlin_arrow.integrations.ray import Ray
+
+        return Ray(workers, **options).dataset(self)
 
     def __repr__(self) -> str:
         rows = counted(self.num_rows, "row")
@@ -360,6 +391,14 @@ class Dataset:
     def _refuse_after_batch(self, verb: str) -> None:
         if self._plan.batch_size:
             raise ValueError(f"Batches have an exact size, so {verb} comes before .batch().")
+
+
+def finite_plan(data: Dataset) -> Plan:
+    if not isinstance(data, Dataset):
+        raise TypeError(f"Give a Dataset, not a {type(data).__name__}. See merlin_arrow.dataset.")
+    if data._plan.is_endless:
+        raise ValueError("The data set repeats without end. Give repeat a count, or a limit.")
+    return data._plan
 
 
 def whole_number(what: str, value: Any, least: int | None = 1) -> int:

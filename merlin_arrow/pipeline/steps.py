@@ -25,6 +25,8 @@ Key = tuple[int, ...]
 
 class Step(ABC):
     keeps_rows: ClassVar[bool] = True
+    needs_one_batch: ClassVar[bool] = False
+    """Whether, after `batch`, it may not be given several batches as one table."""
     is_random = False
 
     @abstractmethod
@@ -114,6 +116,8 @@ class Call(Step):
     """A step that runs the caller's function."""
 
     function: Callable[..., Any]
+
+    needs_one_batch = True
 
     @cached_property
     def is_random(self) -> bool:  # type: ignore[override]
