@@ -60,9 +60,7 @@ def new_folder(given: Path, replaced: Callable[[], set[Path]]) -> Iterator[Path]
             "Write to a folder inside it",
             str(given),
         )
-    staging = _beside(path, "partial")
-    staging.mkdir()
-    try:
+    with scratch(path) as staging:
         yield staging
         if not path.exists():
             sync(staging)
@@ -72,8 +70,17 @@ def new_folder(given: Path, replaced: Callable[[], set[Path]]) -> Iterator[Path]
             sync(staging)
             _exchange(staging, path)
         sync(path.parent)
+
+
+@contextmanager
+def scratch(given: Path) -> Iterator[Path]:
+    """A folder beside `given`, from which files can be moved into it. It is then removed."""
+    folder = _beside(given.resolve(), "partial")
+    folder.mkdir()
+    try:
+        yield folder
     finally:
-        shutil.rmtree(staging, ignore_errors=True)
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _inherit(old: Path, new: Path, replaced: set[Path]) -> None:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import os
+import secrets
+import socket
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
@@ -14,7 +17,7 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from merlin_arrow.errors import ConversionError, SchemaError
+from merlin_arrow.errors import ConversionError, DataError, SchemaError
 from merlin_arrow.io import atomic, overwriting, schemas
 from merlin_arrow.io.files import PathLike
 from merlin_arrow.schema import ColumnSchema, Schema
@@ -83,47 +86,95 @@ def _encode_ipc(path: Path, schema: pa.Schema, groups: Iterable[pa.Table]) -> No
 IPC = Format((".arrow", ".feather", ".ipc"), _encode_ipc)
 
 
-def write(
-    tables: Iterator[Table],
-    given: PathLike,
-    format: Format,
-    *,
-    overwrite: bool,
-    detach: bool,
-    group_rows: int | None,
-    sidecars: Sequence[str],
-    threads: int,
-) -> Path:
+class Options(NamedTuple):
+    format: Format
+    overwrite: bool
+    detach: bool
+    group_rows: int | None
+    sidecars: Sequence[str]
+
+
+def write(tables: Iterator[Table], given: PathLike, options: Options, threads: int) -> Path:
     """Write `tables`, of which there is at least one, to a file or a folder of parts."""
+    path, is_file = _target(given, options)
+    if is_file:
+        with atomic.new_file(path, partial(overwriting.check_file, path, options.overwrite)) as new:
+            _encoded(tables, options, partial(options.format.encode, new))
+        return path
+    with _new_folder(path, options) as folder:
+        _arrange(folder, *_write_parts(folder, tables, options, threads), options)
+    return path
+
+
+def write_apart(
+    attempts: Callable[[Path], Iterable[Sequence[Path]]],
+    empty: Table,
+    given: PathLike,
+    options: Options,
+) -> Path:
+    """Make one folder of the parts that other processes write with `attempt`.
+
+    `attempts(scratch)` gives the parts of the attempts that count, in order. No other file gets
+    into the data set, so an attempt may fail, be repeated, or outlive the write.
+    """
+    path, is_file = _target(given, options)
+    if is_file:
+        raise ValueError(f"Workers write a folder of parts, not the one file {str(given)!r}")
+    with _new_folder(path, options) as folder, atomic.scratch(path) as scratch:
+        # First, because it shows at once if the columns cannot be written.
+        _, no_rows = _write_parts(scratch, iter([empty]), options, 1)
+        parts = list(chain.from_iterable(attempts(scratch)))
+        _arrange(folder, empty.schema, parts or no_rows, options)
+    return path
+
+
+def attempt(scratch: Path, options: Options, tables: Iterator[Table]) -> list[Path]:
+    """Write `tables` in a place of their own within `scratch`."""
+    folder = scratch / secrets.token_hex(8)
+    try:
+        folder.mkdir()
+    except FileNotFoundError:
+        raise DataError(
+            f"A worker on {socket.gethostname()} cannot see {str(scratch.parent)!r}",
+            "Write to a file system that every node has mounted at the same path.",
+        ) from None
+    rows = filter(len, tables)
+    first = next(rows, None)
+    return [] if first is None else _write_parts(folder, chain([first], rows), options, 1)[1]
+
+
+def _target(given: PathLike, options: Options) -> tuple[Path, bool]:
+    """The path, and whether it is to be one file."""
     if not os.fspath(given) or "://" in os.fspath(given):
         raise ValueError(f"Give a path on a local file system, not {given!r}")
-    if unknown := set(sidecars) - schemas.SIDECARS.keys():
+    if unknown := set(options.sidecars) - schemas.SIDECARS.keys():
         raise ValueError(f"sidecars must be among {list(schemas.SIDECARS)}, not {sorted(unknown)}")
     path = Path(given).expanduser()
-    is_file = path.suffix.lower() in format.suffixes and not (
-        path.is_dir() or str(given).endswith("/")
-    )
-    if is_file:
-        destination = atomic.new_file(path, partial(overwriting.check_file, path, overwrite))
-    else:
-        destination = atomic.new_folder(path, partial(overwriting.earlier_data, path, overwrite))
-    with destination as temporary:
-        first = next(tables)
-        schema, arrow = first.schema, _exported(first, detach)
-        header = arrow_field.marked(arrow.schema, schema.tfmd)
-        later = (_like(schema, header, table, detach) for table in tables)
-        groups = regrouped(chain([arrow], later), group_rows)
-        del first, arrow
-        try:
-            if is_file:
-                format.encode(temporary, header, groups)
-            else:
-                _write_parts(temporary, format, header, groups, min(threads, _MOST_THREADS))
-        except (pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
-            raise ConversionError(f"The table cannot be written: {error}") from error
-        for name in () if is_file else sidecars:
-            schemas.write_schema(schema, temporary, name)
-    return path
+    is_folder = path.is_dir() or str(given).endswith("/")
+    return path, path.suffix.lower() in options.format.suffixes and not is_folder
+
+
+def _new_folder(path: Path, options: Options) -> AbstractContextManager[Path]:
+    return atomic.new_folder(path, partial(overwriting.earlier_data, path, options.overwrite))
+
+
+def _encoded(
+    tables: Iterator[Table],
+    options: Options,
+    encode: Callable[[pa.Schema, Iterator[pa.Table]], None],
+) -> Schema:
+    """Give `encode` the header and the row groups of `tables`, and return their schema."""
+    first = next(tables)
+    schema, arrow = first.schema, _exported(first, options.detach)
+    header = arrow_field.marked(arrow.schema, schema.tfmd)
+    later = (_like(schema, header, table, options.detach) for table in tables)
+    groups = regrouped(chain([arrow], later), options.group_rows)
+    del first, arrow
+    try:
+        encode(header, groups)
+    except (pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
+        raise ConversionError(f"The table cannot be written: {error}") from error
+    return schema
 
 
 def _exported(table: Table, detach: bool) -> pa.Table:
@@ -178,23 +229,35 @@ def regrouped(tables: Iterable[pa.Table], rows: int | None) -> Iterator[pa.Table
 
 
 def _write_parts(
-    folder: Path, format: Format, schema: pa.Schema, groups: Iterator[pa.Table], threads: int
-) -> None:
-    def write_part(path: Path, part: list[pa.Table]) -> None:
-        format.encode(path, schema, part)
-        atomic.sync(path)
-
+    folder: Path, tables: Iterator[Table], options: Options, threads: int
+) -> tuple[Schema, list[Path]]:
     # Readers skip these names, so what a crash leaves behind is not even a part of a data set.
     paths: list[Path] = []
-    pending: deque[Future[None]] = deque()
-    with ThreadPoolExecutor(threads + 1, "merlin-arrow-writer") as pool:  # one waits for the disk
-        while (part := list(islice(groups, _GROUPS_IN_A_FILE))) or not paths:
-            paths.append(folder / f"_{len(paths)}.partial")
-            pending.append(pool.submit(write_part, paths[-1], part))
-            if len(pending) > threads:
-                pending.popleft().result()
-        for future in pending:
-            future.result()
-    for number, path in enumerate(paths):
-        # Padded, so that readers which sort names as text find the rows in order too.
-        path.rename(folder / f"part_{number:0{len(str(len(paths) - 1))}}{format.suffixes[0]}")
+    threads = min(threads, _MOST_THREADS)
+
+    def write_part(path: Path, header: pa.Schema, part: list[pa.Table]) -> None:
+        options.format.encode(path, header, part)
+        atomic.sync(path)
+
+    def write_all(header: pa.Schema, groups: Iterator[pa.Table]) -> None:
+        pending: deque[Future[None]] = deque()
+        with ThreadPoolExecutor(threads + 1, "merlin-arrow-writer") as pool:  # one waits for disk
+            while (part := list(islice(groups, _GROUPS_IN_A_FILE))) or not paths:
+                paths.append(folder / f"_{len(paths)}.partial")
+                pending.append(pool.submit(write_part, paths[-1], header, part))
+                if len(pending) > threads:
+                    pending.popleft().result()
+            for future in pending:
+                future.result()
+
+    return _encoded(tables, options, write_all), paths
+
+
+def _arrange(folder: Path, schema: Schema, parts: Sequence[Path], options: Options) -> None:
+    """Make `folder` the data set of `parts`."""
+    # Padded, so that readers which sort names as text find the rows in order too.
+    width, suffix = len(str(len(parts) - 1)), options.format.suffixes[0]
+    for number, path in enumerate(parts):
+        path.rename(folder / f"part_{number:0{width}}{suffix}")
+    for name in options.sidecars:
+        schemas.write_schema(schema, folder, name)

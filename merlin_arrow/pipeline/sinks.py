@@ -2,22 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import pyarrow as pa
 
 from merlin_arrow.errors import SchemaError
 from merlin_arrow.io import writer
 from merlin_arrow.io.files import PathLike
-from merlin_arrow.pipeline.dataset import Dataset, whole_number
+from merlin_arrow.pipeline.dataset import Dataset, finite_plan, whole_number
+from merlin_arrow.pipeline.inputs.synthetic import empty_table
 from merlin_arrow.pipeline.loader import Loader
 from merlin_arrow.pipeline.workers import usable_cores
+from merlin_arrow.schema import Schema
 from merlin_arrow.table import Table, table
 
 _MERLINS = ("merlin-json", "pbtxt")
+T = TypeVar("T")
+
+
+@runtime_checkable
+class Cluster(Protocol):
+    def each(self, data: Dataset, job: Callable[[Iterator[Table]], T]) -> Iterator[T]:
+        """For each part of `data` in order, one result of `job` on its tables."""
 
 
 def write_parquet(
@@ -30,6 +40,7 @@ def write_parquet(
     row_group_rows: int | None = None,
     compression: str | None = "snappy",
     sidecars: Sequence[str] = _MERLINS,
+    on: Cluster | None = None,
 ) -> Path:
     """Write a table-like, a `Dataset` or an iterator of table-likes, all or nothing.
 
@@ -37,10 +48,11 @@ def write_parquet(
     schema files `sidecars`. The schema goes in every footer. Existing data raises
     `FileExistsError` unless `overwrite=True`, and unrelated files are never replaced.
 
-    Row groups hold about 32 MiB of values, which shuffles well.
+    Row groups hold about 32 MiB of values, which shuffles well. With `on=Ray()`, the workers of a
+    cluster run a `Dataset` and write its parts.
     """
     format = writer.parquet(compression)
-    return _write(data, path, format, overwrite, schema, detach, row_group_rows, sidecars)
+    return _write(data, path, format, overwrite, schema, detach, row_group_rows, sidecars, on)
 
 
 def write_ipc(
@@ -52,9 +64,10 @@ def write_ipc(
     detach: bool = False,
     row_group_rows: int | None = None,
     sidecars: Sequence[str] = _MERLINS,
+    on: Cluster | None = None,
 ) -> Path:
     """`write_parquet` for uncompressed Arrow IPC. One file ends in .arrow, .feather or .ipc."""
-    return _write(data, path, writer.IPC, overwrite, schema, detach, row_group_rows, sidecars)
+    return _write(data, path, writer.IPC, overwrite, schema, detach, row_group_rows, sidecars, on)
 
 
 def _write(
@@ -66,18 +79,29 @@ def _write(
     detach: bool,
     rows: int | None,
     sidecars: Sequence[str],
+    on: Cluster | None,
 ) -> Path:
-    with closing(tables_of(data, schema)) as tables:
-        return writer.write(
-            tables,
-            path,
-            format,
-            overwrite=overwrite,
-            detach=detach,
-            group_rows=None if rows is None else whole_number("row_group_rows", rows),
-            sidecars=[sidecars] if isinstance(sidecars, str) else sidecars or (),
-            threads=usable_cores(),
-        )
+    rows = None if rows is None else whole_number("row_group_rows", rows)
+    sidecars = [sidecars] if isinstance(sidecars, str) else sidecars or ()
+    options = writer.Options(format, overwrite, detach, rows, sidecars)
+    if on is None:
+        with closing(tables_of(data, schema)) as tables:
+            return writer.write(tables, path, options, usable_cores())
+    if not isinstance(on, Cluster):
+        raise TypeError(f"on must be a cluster, such as merlin_arrow.Ray(), not {on!r:.40}")
+    schema = None if schema is None else Schema.of(schema)
+    empty = table(empty_table(finite_plan(data).schema), schema)
+
+    def attempts(scratch: Path) -> Iterator[list[Path]]:
+        return on.each(data, partial(_attempt, scratch, options, schema))
+
+    return writer.write_apart(attempts, empty, path, options)
+
+
+def _attempt(
+    scratch: Path, options: writer.Options, schema: Schema | None, tables: Iterator[Table]
+) -> list[Path]:
+    return writer.attempt(scratch, options, (table(part, schema) for part in tables))
 
 
 def tables_of(data: Any, schema: Any = None) -> Generator[Table, None, None]:

@@ -13,6 +13,7 @@ from merlin_arrow.io.described import Described, described
 from merlin_arrow.io.files import Paths
 from merlin_arrow.pipeline import passes
 from merlin_arrow.pipeline.dataset import Dataset, whole_number
+from merlin_arrow.pipeline.inputs import ray_data
 from merlin_arrow.pipeline.inputs.files import FileInput
 from merlin_arrow.pipeline.inputs.memory import ArrowInput, MemoryInput, StreamInput
 from merlin_arrow.pipeline.inputs.synthetic import SyntheticInput
@@ -57,13 +58,15 @@ def read_ipc(
 
 
 def dataset(data: Any, schema: Any = None) -> Dataset:
-    """A data set over a table-like, a pyarrow dataset, or a function that yields table-likes.
+    """A data set over a table-like, a pyarrow or Ray dataset, or a function that yields tables.
 
     A table is shared, not copied, and a reader is read to its end. The function is called for each
     epoch, and once now to find the schema, to which `schema` adds.
     """
     if isinstance(data, Dataset):
         return data if schema is None else data.map(table, schema)
+    if ray_data.is_ray_data(data):
+        return Dataset(Plan.of(ray_data.input_of(data, schema)))
     if callable(data):
         with closing(x for x in data()) as parts:
             first = next(parts, None)
