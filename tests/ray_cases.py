@@ -173,6 +173,27 @@ def test_a_pipeline_writes_the_same_rows_on_ray(clicks, pipeline):
     assert ma.read_parquet("out").schema == data.schema
 
 
+def test_evaluators_merge_across_workers(clicks):
+    from sklearn.metrics import ndcg_score, roc_auc_score
+
+    models = {
+        "sum": lambda x: x["a"] + x["b"],
+        "knowing": lambda x: (x["a"] + x["click"] / 4)[:, None],
+    }
+    scores = clicks.batch(128).predict(models)
+    found = ma.Ray(2).evaluate(scores, "click", list(models), ["auc", "ndcg@3"], groups="user")
+    rows = {
+        name: np.array(column) for name, column in stored("in").drop("seen").to_pydict().items()
+    }
+    rows |= {name: rows[name].astype(np.float32) for name in "ab"}
+    users = [rows["user"] == user for user in np.unique(rows["user"])]
+    for name, model in models.items():
+        click, score = rows["click"], model(rows).ravel()
+        ndcg = np.mean([ndcg_score([click[mine]], [score[mine]], k=3) for mine in users])
+        expected = {"auc": roc_auc_score(click, score), "ndcg@3": ndcg}
+        assert found[name] == pytest.approx(expected, abs=1e-9)
+
+
 def every_kind():
     columns = {
         "id": pa.array([2**53 + 1, None, 7] * 20),
@@ -256,14 +277,25 @@ def test_what_a_ray_dataset_cannot_give_is_refused(ray):
         ma.dataset(ray.data.from_items([{"thing": Path()}]))
 
 
-def test_the_samples_of_the_guide_run(tmp_path, monkeypatch, ray):
+def test_the_samples_of_the_guide_run(tmp_path, monkeypatch):
+    import torch
+    from sklearn.metrics import roc_auc_score
+
     if not isolated.has_namespaces():
         pytest.skip("torch's store would listen on every interface, without a network namespace")
     monkeypatch.chdir(tmp_path)
     samples = re.findall(r"```py\n(.*?)```", (ROOT / "docs/ray.md").read_text("utf-8"), re.DOTALL)
     names = {"__name__": "guide"}
     exec(compile("\n".join(samples), "ray.md", "exec"), names)
-    assert names["result"].metrics
+
+    metrics, held_out = names["result"].metrics, names["rows"].collect()
+    with names["result"].checkpoint.as_directory() as folder:
+        saved = torch.load(Path(folder, "state.pt"))
+    weights, bias = (saved["model"][key].numpy() for key in ("weight", "bias"))
+    logits = np.stack([held_out["a"], held_out["b"]], 1) @ weights[0] + bias
+    assert metrics["auc"] == pytest.approx(roc_auc_score(held_out["click"], logits), abs=1e-6)
+    assert metrics["auc"] > 0.95
+    assert saved["loader"]["epoch"] == 3
 
 
 def test_ray_listens_on_loopback_alone():

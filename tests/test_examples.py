@@ -18,8 +18,8 @@ EXAMPLES = ROOT / "examples"
 ENVIRONMENT = {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "KERAS_BACKEND": "tensorflow"}
 
 
-def run(name):
-    command = [sys.executable, EXAMPLES / name]
+def run(name, *arguments):
+    command = [sys.executable, EXAMPLES / name, *arguments]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | ENVIRONMENT)
     assert done.returncode == 0, done.stderr
     return done.stdout
@@ -57,6 +57,22 @@ def test_the_jax_model_beats_the_mean():
     untrained, *_, last = errors = figures("RMSE", run("ratings_jax.py"))
     assert errors == sorted(errors, reverse=True)
     assert last < 0.9 * untrained
+
+
+def test_models_of_three_frameworks_are_scored_written_and_compared(tmp_path):
+    from sklearn.metrics import roc_auc_score
+
+    output = run("compare_models.py", tmp_path / "scores")
+    parts = sorted((tmp_path / "scores").glob("*.parquet"))
+    scores = pq.read_table(list(map(str, parts))).to_pandas()
+    assert list(scores) == ["row", "userId", "movieId", "liked", "xgboost", "keras", "torch"]
+    assert scores["row"].is_unique
+    assert [len(scores)] == figures("held-out ratings", output)
+    for model in ("xgboost", "keras", "torch"):
+        auc = roc_auc_score(scores["liked"], np.vstack(scores[model]).ravel())
+        assert auc > 0.72
+        assert re.search(rf"^{model} +{auc:.4f} ", output, re.MULTILINE), output
+    assert re.search(r"^torch - xgboost +[-+]\S+ \[", output, re.MULTILINE)
 
 
 @contextmanager

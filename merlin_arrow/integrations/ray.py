@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import pyarrow as pa
 
 from merlin_arrow.backends.base import import_framework
+from merlin_arrow.metrics.evaluator import Empty, Evaluator
 from merlin_arrow.pipeline import parts
 from merlin_arrow.pipeline.dataset import Dataset, finite_plan, whole_number
 from merlin_arrow.pipeline.inputs.memory import MemoryInput
@@ -21,6 +22,8 @@ from merlin_arrow.pipeline.inputs.synthetic import empty_table
 from merlin_arrow.pipeline.plan import Plan
 from merlin_arrow.pipeline.shares import Cut
 from merlin_arrow.pipeline.steps import Call
+from merlin_arrow.schema.schema import Names
+from merlin_arrow.schema.tags import listed
 from merlin_arrow.table import Table
 
 T = TypeVar("T")
@@ -57,6 +60,33 @@ class Ray:
         results = self._spread(finite_plan(data), partial(_as_result, job))
         for block in results.iter_batches(batch_size=None, batch_format="pyarrow"):
             yield from map(pickle.loads, block["result"].to_pylist())
+
+    def evaluate(
+        self,
+        data: Dataset,
+        label: str,
+        scores: Names,
+        names: str | Iterable[str],
+        *,
+        groups: str | None = None,
+        weights: str | None = None,
+        empty: Empty = "zero",
+    ) -> dict[str, dict[str, float]]:
+        """`metrics.evaluate` for each of the columns `scores`. Columns are given by name.
+
+        The workers' evaluators are merged here, so a group may lie in any number of parts.
+        """
+        names = Evaluator(names).names
+        totals = {score: Evaluator(names, empty=empty) for score in listed(scores)}
+        if not totals:
+            raise ValueError("Name at least one column of scores.")
+        columns = [label, groups, weights]
+        data = data.select([*totals, *filter(None, columns)])
+        job = partial(_evaluated, list(totals), partial(Evaluator, names, empty=empty), *columns)
+        for evaluators in self.each(data, job):
+            for total, evaluator in zip(totals.values(), evaluators, strict=True):
+                total.merge(evaluator)
+        return {score: total.compute() for score, total in totals.items()}
 
     def _spread(self, plan: Plan, job: Job) -> Any:
         ray, options = _ray(), self._options
@@ -117,6 +147,22 @@ def _as_blocks(tables: Iterator[Table]) -> Iterator[pa.Table]:
 
 def _as_result(job: Callable[..., Any], tables: Iterator[Table]) -> Iterator[pa.Table]:
     yield pa.table({"result": pa.array([_ray().cloudpickle.dumps(job(tables))], pa.large_binary())})
+
+
+def _evaluated(
+    scores: list[str],
+    new: Callable[[], Evaluator],
+    label: str,
+    groups: str | None,
+    weights: str | None,
+    tables: Iterator[Table],
+) -> list[Evaluator]:
+    evaluators = [new() for _ in scores]
+    for table in filter(len, tables):
+        others = [None if name is None else table[name] for name in (groups, weights)]
+        for score, evaluator in zip(scores, evaluators, strict=True):
+            evaluator.update(table[label], table[score], *others)
+    return evaluators
 
 
 def _room(cluster: dict[str, float], options: dict[str, Any]) -> int:
