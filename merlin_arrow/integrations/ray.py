@@ -80,9 +80,9 @@ class Ray:
         totals = {score: Evaluator(names, empty=empty) for score in listed(scores)}
         if not totals:
             raise ValueError("Name at least one column of scores.")
-        columns = [label, groups, weights]
-        data = data.select([*totals, *filter(None, columns)])
-        job = partial(_evaluated, list(totals), partial(Evaluator, names, empty=empty), *columns)
+        data = data.select([*totals, label, *filter(None, [groups, weights])])
+        new = partial(Evaluator, names, empty=empty)
+        job = partial(_evaluated, list(totals), new, label, groups, weights)
         for evaluators in self.each(data, job):
             for total, evaluator in zip(totals.values(), evaluators, strict=True):
                 total.merge(evaluator)

@@ -20,7 +20,7 @@ from merlin_arrow.table import Table
 _PART_BYTES = 256 << 20
 # Several, so that a worker which is slow, or starts late, does not hold up the end.
 _PARTS_FOR_A_WORKER = 4
-_BLOCK_BYTES = 8 << 20
+_BLOCK_BYTES = 16 << 20
 _MOST_BLOCK_ROWS = 1 << 16
 
 

@@ -7,15 +7,19 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
-from merlin_arrow.backends import NUMPY, Array, get_backend
+import numpy as np
+
+from merlin_arrow.backends import NUMPY, Array, HostArray, get_backend
 from merlin_arrow.backends.memory import aligned_copy
+from merlin_arrow.backends.numpy import HOST
+from merlin_arrow.backends.registry import imported_backend_of
 from merlin_arrow.errors import Error, SchemaError
 from merlin_arrow.pipeline import passes
-from merlin_arrow.pipeline.batching import Batches, dicts, joined, tensor_batches
+from merlin_arrow.pipeline.batching import Batches, dicts, tensor_batches
 from merlin_arrow.pipeline.engine import load_kernels
 from merlin_arrow.pipeline.inputs.synthetic import empty_table
 from merlin_arrow.pipeline.models import Function, Model, Source
@@ -24,10 +28,12 @@ from merlin_arrow.pipeline.steps import Key, Map, inferred, owned
 from merlin_arrow.schema import Schema
 from merlin_arrow.schema.schema import Names
 from merlin_arrow.table import Column, Table, convert, table
+from merlin_arrow.table.layout import Layout, concat_rows
 from merlin_arrow.table.packing import Packing
 from merlin_arrow.table.tensors import Output, TensorPlan
 from merlin_arrow.table.transfer import FRAMES, cast_values
 
+T = TypeVar("T")
 SHARED_OPTIONS = ["device", "columns", "fill", "mask", "ragged", "stack", "nested", "concurrent"]
 _MATRIX = "matrix of features"
 
@@ -107,7 +113,7 @@ class Scorer:
 
     def find_schema(self, first: Callable[[], Table]) -> None:
         if not self.schema:
-            [result] = self._results(first(), len(first()), lambda x: x.to("numpy", copy=True))
+            [result] = self._results(first(), len(first()), self._columns)
             self.schema, _ = inferred(result, Schema(), None, self._maker)
             return
         for column in self.schema:
@@ -122,24 +128,43 @@ class Scorer:
         fields = {name.removeprefix(f"{self.name}."): column for name, column in blank.items()}
         self.schema = (blank if blank.schema.get(self.name) else table({self.name: fields})).schema
 
-    def __call__(self, given: Table, size: int) -> Table:
-        def kept(result: Table) -> Table:
-            return owned(result, self.schema, self._declared, self._maker)
-
+    def __call__(self, given: Table, size: int) -> list[Column]:
         whole = len(given) // size * size
-        if 0 < whole < len(given):
-            return joined([self(given[:whole], size), self(given[whole:], size)])
-        return joined(self._results(given, size if whole else len(given), kept))
+        parts = [given[:whole], given[whole:]] if 0 < whole < len(given) else [given]
+        results = [
+            layouts
+            for part in parts
+            for layouts in self._results(part, min(size, len(part)), self._layouts)
+        ]
+        by_column = zip(self.schema, *results, strict=True)
+        return [Column(column, concat_rows(HOST, *layouts)) for column, *layouts in by_column]
 
-    def _results(self, given: Table, size: int, keep: Callable[[Table], Table]) -> list[Table]:
+    def _results(self, given: Table, size: int, keep: Callable[[Any, int], T]) -> list[T]:
         """`keep` copies a result while the model, which may reuse its memory, is still ours."""
         try:
             batches = self.feed.batches(given, size)
             with self._source.borrowed(self._is_shared) as function, _inference(function):
-                return [keep(self._columns(function(batch), size)) for batch in batches]
+                return [keep(function(batch), size) for batch in batches]
         except Exception as error:
             error.add_note(f"Raised while scoring with the model {self.name!r}.")
             raise
+
+    @cached_property
+    def _dense(self) -> tuple[object, ...] | None:
+        """The dtype and the shape of a row, if the output is one array of numbers."""
+        column = self.schema.get(self.name)
+        if column is None or column.is_ragged or column.dtype.kind not in ("float", "int", "uint"):
+            return None
+        return column.dtype.storage, *column.shape.as_tuple[1:]
+
+    def _layouts(self, result: Any, rows: int) -> list[Layout]:
+        # Making a table of it would take longer than a small model does.
+        host = _dense_view(result) if self._dense else None
+        is_same = host is not None and (host.dtype, *host.shape[1:]) == self._dense
+        if host is not None and is_same and host.shape[:1] == (rows,):
+            return [Layout(host.copy())]
+        checked = owned(self._columns(result, rows), self.schema, self._declared, self._maker)
+        return [column.layout for column in checked.columns]
 
     def _columns(self, result: Any, rows: int) -> Table:
         if isinstance(result, tuple) and hasattr(result, "__match_args__"):  # such as torch.topk's
@@ -158,6 +183,14 @@ class Scorer:
 
     def __str__(self) -> str:
         return f"{self.name} = {self._source} in {self.feed.to}"
+
+
+def _dense_view(array: Any) -> HostArray | None:
+    if type(array) is np.ndarray:
+        return array
+    backend = imported_backend_of(array)
+    is_plain = backend is not None and backend is not NUMPY and backend.is_plain(array)
+    return backend.to_numpy(array) if backend and is_plain else None
 
 
 def _inference(function: Function) -> AbstractContextManager[Any]:
@@ -185,7 +218,7 @@ class Scorers:
 
     def __call__(self, given: Table) -> list[Column]:
         size = self.size or len(given)
-        return [column for scorer in self.each for column in scorer(given, size).columns]
+        return [column for scorer in self.each for column in scorer(given, size)]
 
 
 @dataclass(frozen=True)

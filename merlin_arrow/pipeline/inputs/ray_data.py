@@ -103,7 +103,7 @@ class RayStream(StreamInput):
         super().__init__(self._tables, form.schema, ["read a Ray dataset"])
 
     def _tables(self, epoch: int) -> Iterator[Table]:
-        return map(self.form, _blocks(self.data))
+        return (self.form(block) for block in _blocks(self.data))
 
 
 class RayBlocks(ComputedInput):
