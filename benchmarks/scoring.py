@@ -137,7 +137,7 @@ def ray_data(is_by_block: bool, job: Job, source: Path, out: Path, size: int) ->
         fn_constructor_args=(job, size),
         batch_size=None if is_by_block else size,
         batch_format="pyarrow",
-        # Ray's default of no CPU for an actor, which leaves room for its reading tasks.
+        num_cpus=0,  # with a CPU each, the actors would leave none for reading, and Ray would hang
         compute=ray.data.ActorPoolStrategy(size=cores),
     ).write_parquet(str(out))
 
@@ -160,12 +160,15 @@ def contenders(on_ray: bool) -> dict[str, Callable[..., None]]:
 
 
 def time_cell(
-    ways: dict[str, Callable[..., None]], job: Job, source: Path, size: int, rounds: int
+    ways: dict[str, Callable[..., None]], job: Job, files: list[Path], size: int, rounds: int
 ) -> dict[str, float]:
     """Median seconds, in rotating order. Every output is checked against the first."""
     turns, seconds, expected = deque(ways), {name: [] for name in ways}, None
     with tempfile.TemporaryDirectory() as folder:
-        out = Path(folder, "scores")
+        source, out = Path(folder, "rows"), Path(folder, "scores")
+        source.mkdir()
+        for number, file in enumerate(files):
+            (source / f"{number:04}.parquet").symlink_to(file)
         for _ in range(rounds):
             for name in turns:
                 start = time.perf_counter()
@@ -185,6 +188,7 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="where the workloads are kept")
     parser.add_argument("--ray", action="store_true")
     parser.add_argument("--scale", type=float, default=1.0)
+    parser.add_argument("--copies", type=int, default=1, help="how often each file is read")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--batches", type=int, nargs="+", default=[4096])
     parser.add_argument("--jobs", nargs="+", default=list(JOBS), choices=list(JOBS))
@@ -193,8 +197,9 @@ def main() -> None:
     folders, ways = workloads.ensure(args.data.resolve(), args.scale), contenders(args.ray)
     header("Job", "Batch", *(f"{name}, s" for name in ways), "Best other ÷ ours")
     for name in args.jobs:
+        files = sorted(folders[JOBS[name].workload].glob("*.parquet")) * args.copies
         for size in args.batches:
-            took = time_cell(ways, JOBS[name], folders[JOBS[name].workload], size, args.repeats)
+            took = time_cell(ways, JOBS[name], files, size, args.repeats)
             ratio = min(x for way, x in took.items() if way != "ours") / took["ours"]
             row(name, size, *(f"{x:.2f}" for x in [*took.values(), ratio]))
 

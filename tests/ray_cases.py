@@ -111,9 +111,14 @@ def test_with_a_worker_killed_in_mid_run_the_output_is_that_of_one_process(click
             schema=SCORE,
         )
         # A map after batch has the rows go one batch at a time, so files appear as a part runs.
-        return clicks.batch(64).map(ma.table).predict({"score": network, "mark": marks})
+        return (
+            clicks.batch(64).map(ma.table).predict({"score": network, "mark": marks, "t": lookup})
+        )
 
-    log = tmp_path / "log"
+    def lookup(batch):  # large enough that a restarted worker must get it from the object store
+        return weights[batch["user"]]
+
+    log, weights = tmp_path / "log", np.random.default_rng(0).random(1 << 18)
     ma.write_parquet({"old": [1]}, "out")
     cluster = ma.Ray(2, rows_per_task=1400)
     ma.write_parquet(scores(log, 2600), "out", overwrite=True, row_group_rows=100, on=cluster)
@@ -268,6 +273,24 @@ def test_a_ray_dataset_is_scored_where_it_is(ray, tmp_path, is_lazy):
     found = stored(tmp_path / "out").to_pydict()
     assert (found["id"], found["sum"]) == (list(range(40)), list(range(0, 160, 4)))
     assert os.getpid() not in found["pid"]
+
+
+@pytest.mark.timeout(120)
+def test_models_leave_room_for_rays_own_steps_before_and_after(ray, tmp_path):
+    def slow(batch):
+        time.sleep(0.05)
+        return batch["id"] * 2
+
+    def apart(data):  # a step that Ray cannot fuse with its neighbours
+        return data.map_batches(lambda batch: batch, batch_size=None, memory=1 << 20)
+
+    ours = ma.dataset({"id": range(3000)}), ma.dataset(apart(ray.data.range(3000).repartition(30)))
+    for number, data in enumerate(ours):
+        scores = data.batch(100).predict({"twice": slow}).to_ray(2, rows_per_task=100)
+        apart(scores).write_parquet(str(tmp_path / str(number)))
+        assert sorted(stored(tmp_path / str(number))["twice"].to_pylist()) == list(
+            range(0, 6000, 2)
+        )
 
 
 def test_what_a_ray_dataset_cannot_give_is_refused(ray):

@@ -50,14 +50,14 @@ class Ray:
         plan = finite_plan(data)
         if data.num_rows == 0:  # Ray would lose the columns
             return _ray().data.from_arrow(empty_table(data.schema).to_arrow())
-        return self._spread(plan, _as_blocks)
+        return self._spread(plan, _as_blocks, is_last=False)
 
     def each(self, data: Dataset, job: Callable[[Iterator[Table]], T]) -> Iterator[T]:
         """For each part of `data` in order, what `job` returns on a worker, given its tables.
 
         `job` may run more than once for a part, but only one of its results arrives.
         """
-        results = self._spread(finite_plan(data), partial(_as_result, job))
+        results = self._spread(finite_plan(data), partial(_as_result, job), is_last=True)
         for block in results.iter_batches(batch_size=None, batch_format="pyarrow"):
             yield from map(pickle.loads, block["result"].to_pylist())
 
@@ -88,7 +88,11 @@ class Ray:
                 total.merge(evaluator)
         return {score: total.compute() for score, total in totals.items()}
 
-    def _spread(self, plan: Plan, job: Job) -> Any:
+    def _spread(self, plan: Plan, job: Job, is_last: bool) -> Any:
+        """With steps of Ray's before or after, one actor starts, and Ray adds those that fit.
+
+        Actors that held every CPU from the start would leave those steps waiting for ever.
+        """
         ray, options = _ray(), self._options
         plan = replace(plan, threads=plan.threads or max(1, math.ceil(options["num_cpus"])))
         if isinstance(plan.input, RayStream) and isinstance(plan.input.data, ray.data.Dataset):
@@ -98,7 +102,7 @@ class Ray:
                     "cannot be shuffled, limited, repeated, sharded, mapped at random or cut with "
                     "drop_last. Do that in Ray, or call .materialize() on the Ray dataset."
                 )
-            source, first = plan.input.data, 1  # which leaves room for Ray's own tasks
+            source, first = plan.input.data, 1
             reader: Any = plan.input.form
             plan = replace(plan, input=MemoryInput([], plan.input.schema))
         else:
@@ -106,7 +110,7 @@ class Ray:
             reader = parts.split(plan, room, self._rows)
             numbers = list(range(len(reader)))
             source = ray.data.from_items(numbers, override_num_blocks=len(numbers))
-            first = min(room, len(numbers))
+            first = min(room, len(numbers)) if is_last else 1
         source, arguments = in_order(source), (plan, reader, job)
         by_block = partial(source.map_batches, batch_size=None, batch_format="pyarrow")
         if not (plan.functions or any(isinstance(step, Call) for step in plan.batch_steps)):
