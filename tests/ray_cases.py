@@ -140,7 +140,8 @@ def refuse(batch):
     return batch["id"][1:] if batch["id"][0] >= 3000 else batch["id"]
 
 
-def test_a_run_that_fails_leaves_the_earlier_data(clicks, tmp_path):
+def test_a_run_that_fails_leaves_the_earlier_data(clicks, tmp_path, ray, monkeypatch):
+    monkeypatch.setattr(ray.data.DataContext.get_current(), "max_errored_blocks", -1)
     ma.write_parquet({"old": [1]}, "out")
     scores = clicks.batch(100).predict({"m": refuse})
     with pytest.raises(ma.SchemaError, match="'m' was given 100 rows and returned 99"):
@@ -300,7 +301,7 @@ def test_what_a_ray_dataset_cannot_give_is_refused(ray):
         ma.dataset(ray.data.from_items([{"thing": Path()}]))
 
 
-def test_the_samples_of_the_guide_run(tmp_path, monkeypatch):
+def test_the_samples_of_the_guide_run(tmp_path, monkeypatch, ray):
     import torch
     from sklearn.metrics import roc_auc_score
 
@@ -319,6 +320,16 @@ def test_the_samples_of_the_guide_run(tmp_path, monkeypatch):
     assert metrics["auc"] == pytest.approx(roc_auc_score(held_out["click"], logits), abs=1e-6)
     assert metrics["auc"] > 0.95
     assert saved["loader"]["epoch"] == 3
+
+    run = Path(names["result"].path)
+    resumed = names["TorchTrainer"](
+        names["train"],
+        train_loop_config={"data": str(tmp_path / "clicks"), "epochs": 4},
+        scaling_config=ray.train.ScalingConfig(num_workers=1),
+        run_config=ray.train.RunConfig(storage_path=str(run.parent), name=run.name),
+    ).fit()
+    states = [torch.load(Path(x.path, "state.pt")) for x, _ in resumed.best_checkpoints]
+    assert sorted(state["loader"]["epoch"] for state in states) == [1, 2, 3, 4]
 
 
 def test_ray_listens_on_loopback_alone():

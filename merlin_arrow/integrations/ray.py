@@ -112,6 +112,8 @@ class Ray:
             source = ray.data.from_items(numbers, override_num_blocks=len(numbers))
             first = min(room, len(numbers)) if is_last else 1
         source, arguments = in_order(source), (plan, reader, job)
+        if is_last:  # the caller may have let Ray skip blocks that fail, which would lose rows
+            source.context.max_errored_blocks = 0
         by_block = partial(source.map_batches, batch_size=None, batch_format="pyarrow")
         if not (plan.functions or any(isinstance(step, Call) for step in plan.batch_steps)):
             tasks = ray.data.TaskPoolStrategy(self._workers)
