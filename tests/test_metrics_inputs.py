@@ -54,7 +54,7 @@ def test_other_libraries_take_the_inputs():
 
     given = native("jax", LABELS.astype("f")), torch.tensor(SCORES[:, None], requires_grad=True)
     assert roc_auc_score(*inputs(*given)) == 0.25
-    assert binary_auroc(*inputs(*given, "torch", label_dtype="int64")) == 0.25
+    assert binary_auroc(*inputs(*given, "torch", label_dtype="int64")[::-1]) == 0.25
     assert keras.metrics.AUC()(*inputs(*given, "tensorflow")) == 0.25
     found = inputs([[0, 1], [1]], [[0.5, 0.25], [0.5]], "torch")
     assert RetrievalMRR()(found.y_score, found.y_true, found.groups) == 0.75
@@ -93,6 +93,26 @@ def test_padding_is_left_out(side):
     for scores in (padded["s"], table["s"], dense):
         assert evaluate(padded["y"], scores, names, weights=[1, 2]) == expected
     assert evaluate(padded["y"], dense, names, weights=np.array([[1] * 3, [2] * 3])) == expected
+    with pytest.raises(ma.SchemaError, match="where 'weights' has one of 1"):
+        evaluate(padded["y"].values, padded["s"].values, "auc", weights=padded["y"])
+
+
+@pytest.mark.parametrize(
+    "groups",
+    [
+        pd.Series(["b", "a", "b", "a"], dtype="category"),
+        pl.Series(["b", "a", "b", "a"]),
+        np.array([[b"b"], [b"a"], [b"b"], [b"a"]]),
+        np.array([1, 2, 1, 2], "M8[D]"),
+        np.array([1, 2, 1, 2], "M8[ns]"),
+        np.array([2**64 - 1, 2**64 - 2] * 2, "u8"),
+        pa.array([1, 2, 1, 2], pa.decimal128(5)),
+        pa.chunked_array([[1, 2], [1, 2]]),
+        [True, False, True, False],
+    ],
+)
+def test_groups_of_any_type(groups):
+    assert evaluate([0, 1, 1, 1], SCORES, "mrr", groups) == {"mrr": 0.75}
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -152,9 +172,9 @@ def test_labels_are_never_rounded():
 def test_metrics_load_on_first_use_and_need_no_framework():
     code = """
         import sys
-        import merlin_arrow as ma
+        import numpy as np, merlin_arrow as ma
         print("merlin_arrow.metrics" in sys.modules)
-        ma.metrics.inputs([1], [1])
-        print({"numba", "torch", "tensorflow", "jax", "sklearn"} & set(sys.modules))
+        ma.metrics.inputs(np.ones(1), np.ones(1))
+        print({"numba", "torch", "tensorflow", "jax", "pandas"} & set(sys.modules))
     """
     assert run_python(code).split() == ["False", "set()"]
