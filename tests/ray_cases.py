@@ -21,6 +21,8 @@ import pytest
 
 import merlin_arrow as ma
 from benchmarks import isolated
+from merlin_arrow.pipeline import parts
+from merlin_arrow.pipeline.dataset import finite_plan
 from tests.support import ROOT, write
 
 ROWS = 6000
@@ -93,7 +95,7 @@ def load_network(log, fatal_row):
 def left_behind(pattern, row):
     for path in glob.glob(pattern):
         try:
-            if row - 900 in pq.read_table(path)["id"].to_pylist():
+            if row - 400 in pq.read_table(path)["id"].to_pylist():
                 return True
         except (pa.ArrowException, OSError):  # still being written
             pass
@@ -121,7 +123,10 @@ def test_with_a_worker_killed_in_mid_run_the_output_is_that_of_one_process(click
     log, weights = tmp_path / "log", np.random.default_rng(0).random(1 << 18)
     ma.write_parquet({"old": [1]}, "out")
     cluster = ma.Ray(2, rows_per_task=1400)
-    ma.write_parquet(scores(log, 2600), "out", overwrite=True, row_group_rows=100, on=cluster)
+    doomed = scores(log, 2900)
+    cuts = parts.split(finite_plan(doomed), 2, 1400)
+    assert any(low <= 2500 and high > 2900 for cut in cuts[1:-1] for low, high in cut.ranges)
+    ma.write_parquet(doomed, "out", overwrite=True, row_group_rows=100, on=cluster)
     ma.write_parquet(scores(tmp_path / "local log", None), "alone")
 
     victim, had_written = (log / "killed").read_text().split()

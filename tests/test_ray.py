@@ -12,7 +12,7 @@ from tests.support import ROOT, run_python
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_on_a_real_cluster():
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "tests/ray_cases.py"]
+    command = [sys.executable, "-m", "pytest", "-q", "--show-capture=no", "tests/ray_cases.py"]
     done = isolated.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 
