@@ -5,7 +5,7 @@ BENCH ?=
 
 .PHONY: demo test test-slow test-merlin lint format support-table clean \
 	bench bench-convert bench-files bench-frameworks bench-memory bench-operators bench-peers \
-	bench-remote bench-training
+	bench-ray bench-remote bench-scoring bench-training
 
 # $(call environment,FOLDER,PIP ARGUMENTS)
 define environment
@@ -77,6 +77,13 @@ bench-training: .venv/ready
 
 bench-remote: .venv/ready
 	$(BIN)/python -m benchmarks.remote $(DATA) $(BENCH)
+
+bench-scoring: .venv/ready
+	$(BIN)/python -m benchmarks.scoring $(DATA) --batches 4096 256 $(BENCH)
+
+bench-ray: .venv/ready
+	$(BIN)/python -m benchmarks.isolated $(BIN)/python -m benchmarks.scoring $(DATA) --ray \
+		--copies 4 --repeats 3 $(BENCH)
 
 bench-operators: .venv/ready
 	$(BIN)/python -m benchmarks.operators

@@ -20,9 +20,11 @@ from merlin_arrow.schema import ColumnSchema, Dimension, Domain, DType, Schema, 
 from merlin_arrow.table import Column, Table, column, concat, convert, table
 
 if TYPE_CHECKING:
+    from merlin_arrow.integrations.ray import Ray
     from merlin_arrow.pipeline import (
         Dataset,
         Loader,
+        Model,
         TensorSpec,
         Vocabulary,
         dataset,
@@ -50,7 +52,9 @@ __all__ = [
     "Domain",
     "Error",
     "Loader",
+    "Model",
     "NullError",
+    "Ray",
     "Schema",
     "SchemaError",
     "Shape",
@@ -81,7 +85,8 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if name in ("metrics", "ops"):
         return import_module(f"merlin_arrow.{name}")
-    return getattr(import_module("merlin_arrow.pipeline"), name)
+    module = "integrations.ray" if name == "Ray" else "pipeline"
+    return getattr(import_module(f"merlin_arrow.{module}"), name)
 
 
 def __dir__() -> list[str]:
