@@ -1,6 +1,8 @@
-"""What resuming, ranks and Keras cost."""
+"""What starting, resuming, ranks and Keras cost."""
 
 import argparse
+import subprocess
+import sys
 import time
 from functools import partial
 from itertools import islice
@@ -44,6 +46,25 @@ def resuming(folders: dict[str, Path]) -> None:
             *(f"{x / 1000:.0f}" for x in took.values()),
             f"{took['resume'] / took['start']:.2f}",
         )
+
+
+FIRST_BATCH = """
+import sys, time, {framework}
+start = time.perf_counter()
+import merlin_arrow as ma
+next(iter(ma.read_parquet(sys.argv[1]).shuffle().batch(256).loader("{framework}")))
+print(time.perf_counter() - start)
+"""
+
+
+def starting(data: Path) -> None:
+    path = data / "small.parquet"
+    pq.write_table(workloads.sequences(np.random.default_rng(0), 0, 10_000), path)
+    header("From importing", "To the first batch of a small file, ms")
+    for framework in ("numpy", "torch", "tensorflow", "jax"):
+        command = [sys.executable, "-c", FIRST_BATCH.format(framework=framework), path]
+        runs = [subprocess.run(command, capture_output=True, check=True) for _ in range(4)]
+        row(framework, f"{median(float(run.stdout) for run in runs[1:]) * 1000:.0f}")
 
 
 def ranks(folder: Path) -> None:
@@ -95,6 +116,7 @@ def keras_steps(data: Path, steps: int = 1500, size: int = 1024) -> None:
 if __name__ == "__main__":
     args = argparse.ArgumentParser(description=__doc__, parents=[data_options()]).parse_args()
     folders = workloads.ensure(args.data, args.scale, args.seed)
+    starting(args.data)
     resuming(folders)
     ranks(folders["tabular"])
     keras_steps(args.data)

@@ -22,7 +22,7 @@ DEAL, SETTLE = range(2)
 CHUNK_SHIFT = 40
 """A place in a chunked array is the chunk's number, shifted by this, plus a position in it."""
 _POSITION = (1 << CHUNK_SHIFT) - 1
-_AHEAD = 16
+_AHEAD, _BAND = 16, 2048
 
 _Indices = NDArray[np.int64]
 
@@ -100,14 +100,14 @@ def run_jobs(jobs: _Indices, slots: _Indices, places: _Indices, size: int, spare
             _scatter_rows(bucket, spare, local, width, kind == DEAL)
 
 
-@numba.njit("void(uint32[::1], uint16[::1], int64[::1], int64)", nogil=True, cache=True)
-def route(slots: _Indices, places: _Indices, next_slot: _Indices, bits: int) -> None:
+@numba.njit("void(uint32[::1], uint16[::1], int64[::1], uint32)", nogil=True, cache=True)
+def route(slots: _Indices, places: _Indices, next_slot: _Indices, size: np.uint32) -> None:
     """Turn the destinations in `slots` into the two steps that `run_jobs` takes."""
     for i in range(len(slots)):
-        bucket = np.uint64(slots[i] >> bits)
+        bucket = np.uint32(slots[i] // size)
         slot = np.uint64(next_slot[bucket])
         next_slot[bucket] += 1
-        places[slot] = slots[i] & (1 << bits) - 1
+        places[slot] = slots[i] - bucket * size
         slots[i] = slot
 
 
@@ -126,17 +126,24 @@ def gather(target: int, chunks: _Indices, starts: _Indices, bounds: _Indices, wi
 
     False if a run is out of range.
     """
-    table, sources = np.int64(chunks.ctypes.data), np.empty(len(starts), np.int64)
-    for i in range(len(starts)):  # apart, since checks between the copies slow those by half
-        sources[i] = _address(table, len(chunks), starts[i], bounds[i + 1] - bounds[i], width)
-        if sources[i] < 0:
+    table, end = np.int64(chunks.ctypes.data), target + (bounds[-1] - bounds[0]) * width
+    sources, sizes = np.empty(_BAND + _AHEAD, np.int64), np.empty(_BAND, np.int64)
+    for first in range(0, len(starts), _BAND):
+        # Checks go apart from copies, which they would slow by half. Empty runs drop out here.
+        places, edges, count, total = starts[first : first + _BAND], bounds[first:], 0, 0
+        for i in range(len(places)):
+            length = edges[i + 1] - edges[i]
+            source = _address(table, len(chunks), places[i], length, width)
+            if source < 0:
+                return False
+            sources[np.uint64(count)], sizes[np.uint64(count)] = source, length * width
+            count, total = count + (length > 0), total + length * width
+        if target + total > end:
             return False
-    for i in range(len(sources)):
-        _prefetch(sources[min(i + _AHEAD, len(sources) - 1)])
-        size = (bounds[i + 1] - bounds[i]) * width
-        if size:
-            _copy(target, sources[i], size)
-            target += size
+        for i in range(count):
+            _prefetch(sources[np.uint64(i + _AHEAD)])
+            _copy(target, sources[i], sizes[i])
+            target += sizes[i]
     return True
 
 

@@ -39,8 +39,9 @@ class Permutation:
             kernels.permute(self._slots[first : first + rows], seed, first)
             first += rows
         bits = min(max((size // _BUCKETS).bit_length(), _LEAST_BUCKET_BITS), 16)
-        self._bucket_rows = 1 << bits
-        kernels.route(self._slots, self._places, np.arange(0, size, self._bucket_rows), bits)
+        # Not a power of two, or the buckets would all compete for the same cache lines.
+        self._bucket_rows = rows = (1 << bits) - 80
+        kernels.route(self._slots, self._places, np.arange(0, size, rows), rows)
 
     def apply(
         self, columns: Sequence[Sequence[HostArray]], aligned_row: int = 0

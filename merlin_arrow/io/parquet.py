@@ -19,6 +19,8 @@ from merlin_arrow.io.source import RowGroup, Source, by_file, row_groups
 from merlin_arrow.schema import ColumnSchema
 from merlin_arrow.schema.schema import Names
 
+_TEXT = ("string", "binary")
+
 
 class ParquetSource(Source):
     """The footers of a data set, read and reconciled. Decodes nothing."""
@@ -65,18 +67,17 @@ class ParquetSource(Source):
         }
         with reading(file.path):
             stored = self.footers.footer(file).row_group(group.number)
-            chunks = {
-                leaf: stored.column(column.leaves[leaf.name])
+            chunks = [
+                (leaf, stored.column(column.leaves[leaf.name]))
                 for root, column in file.schema.columns.items()
                 for leaf in file.schema.inferred[root]
-            }
-            texts = [leaf for leaf in chunks if leaf.dtype.name in ("string", "binary")]
-            starts = [first_page(chunks[leaf]) for leaf in texts]
-            headers = file.read([(x, x + HEADER_BYTES) for x in starts]) if texts else []
+            ]
+            texts = {c.name: first_page(x) for c, x in chunks if c.dtype.name in _TEXT}
+            headers = file.read([(x, x + HEADER_BYTES) for x in texts.values()]) if texts else []
         entries = dict(zip(texts, map(mean_dictionary_entry, headers), strict=True))
-        for leaf, chunk in chunks.items():
+        for leaf, chunk in chunks:
             offsets = 8 * group.rows * leaf.shape.ragged_rank
-            sizes[leaf.name] = offsets + _value_bytes(leaf, chunk, entries.get(leaf))
+            sizes[leaf.name] = offsets + _value_bytes(leaf, chunk, entries.get(leaf.name))
         return sizes
 
     def first_nulls(self, names: Collection[str]) -> tuple[str, int, str] | None:

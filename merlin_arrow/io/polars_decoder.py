@@ -18,6 +18,7 @@ import pyarrow.parquet as pq
 
 from merlin_arrow.io.footer import File, FileSchema, Stored
 from merlin_arrow.io.pages import may_have_checksums
+from merlin_arrow.schema import ColumnSchema
 from merlin_arrow.schema.arrow import common_type
 
 MIN_DATASET_BYTES = 16 << 20
@@ -71,8 +72,17 @@ def suits(schema: FileSchema, name: str) -> bool:
     ) and bool(_STANDARD_LISTS.fullmatch(schema.paths[index], len(name)))
 
 
+def gains(column: ColumnSchema, is_shuffled: bool) -> bool:
+    """Its memory is read-only, so rows in order are copied. That undoes the gain on flat ones."""
+    return is_shuffled or column.is_list
+
+
+def least_read(file: File) -> int:
+    return max(MIN_READ_BYTES, _READ_BYTES_PER_FOOTER_BYTE * file.footer_bytes)
+
+
 def worthwhile(file: File, decoded_bytes: float) -> bool:
-    return decoded_bytes >= max(MIN_READ_BYTES, _READ_BYTES_PER_FOOTER_BYTE * file.footer_bytes)
+    return decoded_bytes >= least_read(file)
 
 
 def decode(

@@ -65,7 +65,8 @@ class Reader:
         self._job_bytes = job_bytes(
             min(window or rows, rows) * sum(weights.values()), usable_cores()
         )
-        parts = min(window_rows / self._job_bytes, piece_rows / _LEAST_READ_BYTES)
+        least = max(_LEAST_READ_BYTES, 2 * polars_decoder.least_read(source.files[0]))
+        parts = min(window_rows / self._job_bytes, piece_rows / least)
         if source.is_remote:  # where the columns of a bundle share requests
             parts = piece_rows / _MOST_READ_BYTES
         self.bundles: list[Decoder] = []
@@ -128,6 +129,7 @@ def _suiting_polars(
         return set()
     schemas = {file.schema for file in source.files}
     names = {name for name in weights if all(polars_decoder.suits(s, name) for s in schemas)}
+    names = {name for name in names if polars_decoder.gains(source.schema[name], bool(window))}
     return names if names and polars_decoder.load() else set()
 
 

@@ -37,6 +37,8 @@ class Operator(ABC):
     `settings` are the subclass's own arguments by name. They are what is pickled and printed.
     """
 
+    keeps_no_results = True  # which spares `map` a copy of them
+
     def __init__(self, columns: Names, into: str | None, **settings: Any) -> None:
         self.columns = sorted(columns) if isinstance(columns, set | frozenset) else listed(columns)
         if not self.columns or not all(isinstance(key, str) for key in self.columns):

@@ -1,6 +1,6 @@
 """A window's decoded chunks as columns in delivery order, to be read a block of rows at a time.
 
-Narrow columns and short lists are permuted whole, while they are in cache. Wide rows and strings
+Narrow columns, short lists and short strings are permuted whole, while they are in cache. Wide rows
 stay where they were decoded until a block asks for them, so they are never held twice.
 """
 
@@ -34,9 +34,8 @@ _SHORT_LIST_BYTES = 256
 
 def moves_whole(column: ColumnSchema, row_bytes: float) -> bool:
     """Whether a shuffle moves the column all at once rather than block by block."""
-    return not column.dtype.is_opaque and row_bytes <= (
-        _SHORT_LIST_BYTES if column.is_ragged else _NARROW_ROW_BYTES
-    )
+    varies = column.is_ragged or column.dtype.is_opaque
+    return row_bytes <= (_SHORT_LIST_BYTES if varies else _NARROW_ROW_BYTES)
 
 
 def in_order(chunks: Sequence[Layout], owned: bool) -> Rows:
@@ -65,25 +64,29 @@ def permuted(
     aligned_row: int,
 ) -> dict[str, Rows]:
     """Those in `whole` move now; if dense, with their row `aligned_row` on a 64-byte boundary."""
-    narrow = [name for name, chunks in columns.items() if name in whole and not chunks[0].offsets]
+    narrow = [name for name, chunks in columns.items() if name in whole and _is_dense(chunks[0])]
     moved = permutation.apply([[x.values for x in columns[name]] for name in narrow], aligned_row)
     values = dict(zip(narrow, moved, strict=True))
     result: dict[str, Rows] = {}
     for name, chunks in columns.items():
         rows: Rows
         if name in values:
-            masks = _masks(chunks)
-            validity = dict(zip(masks, permutation.apply(list(masks.values())), strict=True))
-            rows = partial(slice_rows, HOST, Layout(values[name], (), validity))
-        elif chunks[0].is_opaque:
+            if masks := _masks(chunks):
+                masks = dict(zip(masks, permutation.apply(list(masks.values())), strict=True))  # type: ignore[arg-type]
+            result[name] = partial(slice_rows, HOST, Layout(values[name], (), masks))
+            continue
+        if chunks[0].is_opaque:
             plain = _gathered(list(map(opaque.as_bytes, chunks)), permutation)
             rows = partial(_as_opaque, plain, chunks[0].values.type)
         else:
             rows = _gathered(chunks, permutation)
-            if name in whole:
-                rows = partial(slice_rows, HOST, rows(0, permutation.size))
-        result[name] = rows
+        is_now = name in whole
+        result[name] = partial(slice_rows, HOST, rows(0, permutation.size)) if is_now else rows
     return result
+
+
+def _is_dense(layout: Layout) -> bool:
+    return not (layout.offsets or layout.is_opaque)
 
 
 def _as_opaque(plain: Rows, kind: pa.DataType, start: int, stop: int) -> Layout:

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from merlin_arrow.backends import Array, Backend, HostArray
+from merlin_arrow.backends.memory import empty
 from merlin_arrow.backends.numpy import HOST
 from merlin_arrow.table import Column, Table
 from merlin_arrow.table.layout import concat_rows
@@ -95,9 +96,8 @@ def tensor_batches(
                 ragged[key] = map(rebase, bounds[depth], bounds[depth][1:])
             else:
                 cut = sliding_window_view(levels[0], size + 1)[::size]
-                dense[key] = narrow_offsets(
-                    np.subtract(cut, cut[:, :1], order="C"), backend, output.source
-                )
+                rebased = np.subtract(cut, cut[:, :1], out=empty(cut.shape, cut.dtype))
+                dense[key] = narrow_offsets(rebased, backend, output.source)
         parts = map(values.__getitem__, map(slice, bounds[-1], bounds[-1][1:]))
         if column.layout.is_opaque:
             edges = bounds[output.schema.shape.ragged_rank]

@@ -134,7 +134,7 @@ class Dataset:
 
     def _mapped(self, kind: type[steps.Map], fn: Callable[..., Any], declared: Any) -> Dataset:
         sample = steps.Filter(fn).call(passes.sample(self._plan), (0,))
-        schema, typed = steps.inferred(sample, self.schema, declared, steps.name_of(fn))
+        schema, typed = steps.inferred(sample, self.schema, declared, steps.Name(fn))
         return self._then(kind(fn, schema, typed), schema)
 
     def predict(

@@ -12,6 +12,7 @@ from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
 
+from merlin_arrow.backends.memory import release_unused
 from merlin_arrow.errors import Error
 from merlin_arrow.io.decoder import Chunk, Cursor
 from merlin_arrow.io.reader import bundled, job_bytes
@@ -29,6 +30,8 @@ _BLOCK, _JOIN, _PREPARE, _DECODE = range(4)
 _BLOCK_BYTES = 4 << 20
 _MOST_WINDOWS_AHEAD = 4
 _LEAST_BLOCK_BYTES_PER_COLUMN = 256 << 10
+# Pages that are given back must be cleared again, so the pool is trimmed only this often.
+_TRIMMING_BYTES = 1 << 30
 # Below this, starting threads takes longer than the work.
 _TINY_BYTES = 512 << 10
 # Below this, the memory that decoding in turn would save is slight.
@@ -78,7 +81,7 @@ class Run:
         self._plan, self._visits, self._epoch, self._finish = plan, iter(visits), epoch, finish
         self._reader = plan.input.reading(plan.read, plan.shuffle and plan.shuffle.window)
         self._ahead = 0.0  # the rows that the input wants started beyond the current window
-        self._step = _block_rows(plan)
+        self._step, self._untrimmed = _block_rows(plan), 0.0
         # One more than the cores, since a worker that calls polars or wants the GIL often waits.
         self._threads = plan.threads or plan.thread_count + 1
         self._workers = Workers(
@@ -162,7 +165,11 @@ class Run:
         # The pieces of a row group come one after another, however early they are asked for.
         most = 0 if self._cursor_tasks else _MOST_WINDOWS_AHEAD
         self._ahead = window.rows * min(self._reader.bytes_ahead / max(size, 1), most)
-        submit(self._workers.recycler.age, (window.start, _BLOCK), joins)
+        self._untrimmed += size * (not self._plan.input.is_borrowed)
+        if self._untrimmed > _TRIMMING_BYTES:
+            # Now, when the most is in use: at other times the free pages are about to be reused.
+            submit(release_unused, (window.start, _BLOCK), joins)
+            self._untrimmed = 0
         for block in assembly.blocks(self._step):
             table: list[Table] = []
             work = partial(_keep, table.append, partial(assembly.block, block))

@@ -10,14 +10,13 @@ from functools import partial
 from itertools import chain, islice, repeat
 from typing import Any, NamedTuple, Self
 
-import numpy as np
-
 from merlin_arrow.backends import NUMPY, Array, get_backend
 from merlin_arrow.errors import DataError, StateError
 from merlin_arrow.pipeline import passes, shares
 from merlin_arrow.pipeline.batching import Batches, dicts, tensor_batches
-from merlin_arrow.pipeline.engine import Run, load_kernels
+from merlin_arrow.pipeline.engine import Run
 from merlin_arrow.pipeline.feed import Feed, loader_device
+from merlin_arrow.pipeline.finishing import Finisher
 from merlin_arrow.pipeline.iteration import Count, Iteration
 from merlin_arrow.pipeline.plan import Plan
 from merlin_arrow.pipeline.progress import Position, Progress, from_state, to_state
@@ -26,11 +25,9 @@ from merlin_arrow.pipeline.shares import Cut
 from merlin_arrow.schema import DType, Schema, Tags
 from merlin_arrow.schema.schema import Names
 from merlin_arrow.schema.tags import listed
-from merlin_arrow.table import Column, Table
 from merlin_arrow.table.nulls import null_error
 from merlin_arrow.table.packing import Join, Packing, Ragged
 from merlin_arrow.table.tensors import Output, TensorPlan
-from merlin_arrow.table.transfer import cast_values
 
 
 class TensorSpec(NamedTuple):
@@ -291,29 +288,11 @@ class Loader:
         if plan.shard:
             check_unchanged(plan.shard)
         tensors, backend = self._tensor_plan(), self._backend
-        schema = Schema(output.schema.evolve(parents=()) for output in tensors.outputs)
-        # Asked on this thread: JAX's setting may be local to it.
-        dtypes = [
-            backend.narrowed(c.dtype.storage) if not c.dtype.is_opaque else None for c in schema
-        ]
-        if self._options["stack"]:
-            load_kernels()
-
-        packings = self._packings(tensors.outputs)
-
-        def narrowed(column: Column, dtype: np.dtype[Any] | None) -> Column:
-            if dtype is None:
-                return column
-            name, remedy = column.schema.name, backend.narrowing_remedy
-            return Column(column.schema, cast_values(column.layout, dtype, name, remedy))
-
-        def finish(table: Table) -> Table:
-            return Table(map(narrowed, tensors.apply(dict(table.items())), dtypes), schema)
-
+        finish, packings = Finisher(tensors, backend), self._packings(tensors.outputs)
         feed = None
         if self._device is not None:
             names = tuple(plan.schema.column_names)
-            form = backend.name, names, repr((self._options, self._labels)), tuple(map(str, dtypes))
+            form = backend.name, names, repr((self._options, self._labels)), finish.dtypes
             feed = Feed(backend, self._device, tensors.outputs, finish, form)
 
         def one_pass(cut: Cut, epoch: int) -> tuple[Run, Iterator[Any]]:

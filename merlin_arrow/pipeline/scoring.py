@@ -54,7 +54,7 @@ class Feed:
                 raise TypeError(f"{sorted(odd)} cannot be used with {self.to!r}")
             return
         backend = self._backend = get_backend(self.to)
-        backend.check_device(self._device)
+        self._device = None if self._device is None else backend.check_device(self._device)
         self._rules = {"fill": options.get("fill"), "mask": options.get("mask", ()), "stack": stack}
         self._tensors = TensorPlan(self.schema, lambda _: backend, lambda _: NUMPY, **self._rules)
         outputs = self._tensors.outputs

@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 import numpy as np
 import pyarrow as pa
 
+from merlin_arrow.backends import HostArray
 from merlin_arrow.backends.memory import aligned_copy
 from merlin_arrow.errors import SchemaError
 from merlin_arrow.pipeline.inputs.synthetic import empty_table
@@ -127,8 +128,8 @@ class Call(Step):
             return False
 
     @cached_property
-    def name(self) -> str:
-        return name_of(self.function)
+    def name(self) -> Name:
+        return Name(self.function)
 
     def call(self, given: Table, key: Key) -> Any:
         if not self.is_random:
@@ -165,7 +166,8 @@ class Map(Call):
                 f"{self.name} was given {len(given):,} rows and returned {len(result):,}",
                 "Use filter or flat_map to change the number of rows.",
             )
-        return owned(result, self.schema, self.declared, self.name, given)
+        is_fresh = getattr(self.function, "keeps_no_results", False)
+        return owned(result, self.schema, self.declared, self.name, given, is_fresh)
 
 
 class FlatMap(Map):
@@ -174,6 +176,16 @@ class FlatMap(Map):
 
 def kept_by(expression: Any, given: Table) -> Any:
     return evaluated(given, expression)
+
+
+@dataclass(frozen=True)
+class Name:
+    """`name_of` a function, put off until it is shown: an operator's digests all its weights."""
+
+    function: Any
+
+    def __str__(self) -> str:
+        return name_of(self.function)
 
 
 def name_of(function: Any) -> str:
@@ -195,7 +207,7 @@ def name_of(function: Any) -> str:
 
 
 def inferred(
-    sample: Any, before: Schema, declared: Any, maker: str
+    sample: Any, before: Schema, declared: Any, maker: str | Name
 ) -> tuple[Schema, frozenset[str]]:
     """The schema of what `maker` returns, and the columns that `declared` gives a dtype."""
     declared = Schema.of(declared or ())
@@ -214,14 +226,28 @@ def inferred(
 
 
 def owned(
-    result: Table, schema: Schema, declared: frozenset[str], maker: str, given: Table | None = None
+    result: Table,
+    schema: Schema,
+    declared: frozenset[str],
+    maker: str | Name,
+    given: Table | None = None,
+    is_fresh: bool = False,
 ) -> Table:
-    """`result` under `schema`, in memory that its maker cannot reuse."""
+    """`result` under `schema`, in memory that its maker cannot reuse.
+
+    If `is_fresh`, the maker keeps none of it, and only views of `given` need a copy.
+    """
     if odd := sorted(result.keys() ^ set(schema.column_names)):
         raise SchemaError(
             f"{maker} returns {odd} only some of the time", "Always return the same columns."
         )
     passed_on = {} if given is None else {id(c.layout): c.layout for c in given.columns}
+    taken = {_owner(x) for layout in passed_on.values() for x in layout.arrays() if is_fresh}
+
+    def own(array: HostArray) -> HostArray:
+        is_own = is_fresh and array.flags.carray and _owner(array) not in taken
+        return array if is_own else aligned_copy(array)
+
     columns = []
     for wanted in schema:
         column = result[wanted.name]
@@ -239,12 +265,15 @@ def owned(
         layout = passed_on.pop(id(column.layout), None)
         if layout is None or (found, column.schema.shape) != (wanted.dtype, wanted.shape):
             layout = (
-                _deepened(column.to("numpy", detach=True), wanted)
-                .conformed(wanted)
-                .layout.map(aligned_copy)
+                _deepened(column.to("numpy", detach=True), wanted).conformed(wanted).layout.map(own)
             )
         columns.append(Column(wanted, layout))
     return Table(columns, schema)
+
+
+def _owner(array: HostArray) -> int:
+    """The same for an array and its views."""
+    return id(array.base if isinstance(array.base, np.ndarray) else array)
 
 
 def _deepened(column: Column, wanted: ColumnSchema) -> Column:

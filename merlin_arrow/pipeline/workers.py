@@ -15,8 +15,6 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from queue import SimpleQueue
 
-from merlin_arrow.backends.memory import Recycler
-
 Task = Future[None]
 _Entry = tuple[tuple[int, ...], int, Task, Callable[[], None], Sequence[Task]]
 
@@ -31,7 +29,6 @@ class Workers:
     """
 
     def __init__(self, threads: int) -> None:
-        self.recycler = Recycler()
         self.closed = False
         self._most_threads = threads
         self._threads: list[threading.Thread] = []
@@ -73,7 +70,6 @@ class Workers:
         task.result()
 
     def _serve(self) -> None:
-        self.recycler.serve_this_thread()
         while True:
             self._wakeups.get()
             if self.closed:
@@ -101,7 +97,6 @@ class Workers:
         if self not in _open:
             return
         self.closed = True
-        self.recycler.close()
         self._wakeups.put(None)
         for task in list(self._unfinished):
             task.cancel()

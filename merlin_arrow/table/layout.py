@@ -150,7 +150,7 @@ def _deepened(masks: Masks) -> Masks:
 def slice_rows(ops: Primitives, layout: Layout, start: int, stop: int) -> Layout:
     """Rows `start` to `stop`, which are in range, as views. Offsets are rebased."""
     if not layout.offsets:
-        masks = {slot: mask[start:stop] for slot, mask in layout.validity.items()}
+        masks = layout.validity and {slot: x[start:stop] for slot, x in layout.validity.items()}
         return Layout(layout.values[start:stop], (), masks)
     offsets = layout.offsets[0][start : stop + 1]
     child = slice_rows(ops, items(ops, layout), ops.bound(offsets[0]), ops.bound(offsets[-1]))

@@ -114,7 +114,7 @@ class TensorPlan:
         if name in self._masked:
             self._fills[name] = blank_value(column, holder)
         elif dtype.is_float and (not note or isinstance(value, str | bytes)):
-            self._fills[name] = fill_value(column, holder, math.nan)
+            self._fills[name] = math.nan
         else:
             self.refused[name] = note
 
@@ -129,7 +129,9 @@ class TensorPlan:
                 made = _stack([solid[name] for name in self._stacks[output.source]], output.schema)
             else:
                 made = solid[output.source]
-            result.append(Column(output.schema, Layout(*made.layout[:2]), made.framework))
+            if made.schema is not output.schema or made.layout.validity:
+                made = Column(output.schema, Layout(*made.layout[:2]), made.framework)
+            result.append(made)
         return result
 
     def _solid(self, column: Column) -> Column:
