@@ -36,6 +36,10 @@ class Job(NamedTuple):
     """Scalar features of one dtype become a matrix. Only we do this."""
     lookup: str = ""
     """A column of ids below 2**20, which gets an embedding of 64 floats."""
+    workers: int | None = None
+    """Batches come through a torch DataLoader with this many."""
+    tf_data: bool = False
+    """Batches come through a tf.data.Dataset."""
 
 
 @cache
@@ -232,9 +236,37 @@ CONTENDERS = {
 }
 
 
+def through_data_loader(make: Callable[[Job], Any], job: Job) -> Batches:
+    from torch.utils import data
+
+    class FilesByWorker(data.IterableDataset):
+        def __iter__(self) -> Iterator[dict[str, Any]]:
+            worker = data.get_worker_info()
+            files = job.files[worker.id :: worker.num_workers] if worker else job.files
+            return iter(make(job._replace(files=files)))
+
+    is_ours = make.__name__.startswith("ours")
+    dataset = make(job).as_torch_dataset() if is_ours else FilesByWorker()
+    return data.DataLoader(dataset, batch_size=None, num_workers=job.workers)
+
+
+def through_tf_data(make: Callable[[Job], Any], job: Job) -> Batches:
+    import tensorflow as tf
+
+    if make.__name__.startswith("ours"):
+        return make(job._replace(framework="tensorflow")).as_tf_dataset()
+    blank = arrays(pq.read_schema(job.files[0]).empty_table(), np.asarray, "")
+    specs = {key: tf.TensorSpec([None], x.dtype) for key, x in blank.items()}
+    batches = partial(make, job._replace(framework="numpy"))
+    return tf.data.Dataset.from_generator(batches, output_signature=specs).prefetch(8)
+
+
 def timed(name: str, job: Job, rows: int) -> float:
-    start = time.perf_counter()
-    batches = CONTENDERS[name](job)
+    start, make = time.perf_counter(), CONTENDERS[name]
+    if job.workers is not None:
+        batches = through_data_loader(make, job)
+    else:
+        batches = through_tf_data(make, job) if job.tf_data else make(job)
     total = sum(int(np.asarray(batch["row_id"]).sum()) for batch in batches)
     seconds = time.perf_counter() - start
     if total != rows * (rows - 1) // 2:

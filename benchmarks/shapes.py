@@ -117,6 +117,9 @@ CASES = {
     ),
     "padding": Case(sequences, 6, 130_000, options={"pad": 50}),
     "embedding lookup": Case(numbers(6), 6, 400_000, options={"lookup": "x4"}),
+    "DataLoader": Case(sequences, 6, 130_000, options={"workers": 0}),
+    "DataLoader, 2 workers": Case(sequences, 6, 130_000, options={"workers": 2}),
+    "tf.data": Case(sequences, 6, 130_000, options={"tf_data": True}),
 }
 
 

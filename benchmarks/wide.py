@@ -20,8 +20,9 @@ def main() -> None:
     with serving(OURS + LOOPS) as servers:
         for name, folder in folders.items():
             job = Job(files_in(folder), 4096)._replace(**shapes.CASES[name].options)
-            took = race(servers, job, args.repeats)
-            times = [*(took[x] for x in OURS), best := min(took[x] for x in LOOPS)]
+            loops = ["pyarrow_loop"] if job.workers else LOOPS  # polars hangs in a forked worker
+            took = race({x: servers[x] for x in OURS + loops}, job, args.repeats)
+            times = [*(took[x] for x in OURS), best := min(took[x] for x in loops)]
             row(
                 name,
                 *(f"{x * 1000:,.{int(x < 0.01)}f}" for x in times),

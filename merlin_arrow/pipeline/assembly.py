@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from merlin_arrow.backends import NUMPY
 from merlin_arrow.backends.numpy import HOST
@@ -23,9 +23,16 @@ from merlin_arrow.table.layout import concat_rows, slice_rows
 if TYPE_CHECKING:
     from merlin_arrow.backends.scatter import Permutation
 
-Finish = Callable[[Table], Table]
-
 _BATCHES_WORTH_A_COPY = 8
+
+
+class Finish(Protocol):
+    """The last work on each block."""
+
+    copies: bool
+    """Whether it usually writes the values anew."""
+
+    def __call__(self, table: Table) -> Table: ...
 
 
 class Visit(NamedTuple):

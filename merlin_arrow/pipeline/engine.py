@@ -81,7 +81,7 @@ class Run:
         self._plan, self._visits, self._epoch, self._finish = plan, iter(visits), epoch, finish
         self._reader = plan.input.reading(plan.read, plan.shuffle and plan.shuffle.window)
         self._ahead = 0.0  # the rows that the input wants started beyond the current window
-        self._step, self._untrimmed = _block_rows(plan), 0.0
+        self._step, self._untrimmed = _block_rows(plan, finish), 0.0
         # One more than the cores, since a worker that calls polars or wants the GIL often waits.
         self._threads = plan.threads or plan.thread_count + 1
         self._workers = Workers(
@@ -213,9 +213,10 @@ def _keep(store: Callable[[Any], None], make: Callable[[], Any]) -> None:
     store(make())
 
 
-def _block_rows(plan: Plan) -> int:
-    """Whole batches that make a cache-sized block of the columns that are moved block by block."""
-    moved = sum(size for name, size in plan.weights.items() if name not in plan.moved_whole)
+def _block_rows(plan: Plan, finish: Finish | None) -> int:
+    """Whole batches that make a cache-sized block of the columns that are copied block by block."""
+    left = () if plan.steps or (finish and finish.copies) else plan.moved_whole
+    moved = sum(size for name, size in plan.weights.items() if name not in left)
     size = max(_BLOCK_BYTES, _LEAST_BLOCK_BYTES_PER_COLUMN * len(plan.read))
     rows = size / max(moved, 1)
     batch = plan.batch_size or 1

@@ -29,7 +29,9 @@ class Finisher:
             for c in (columns if backend.narrows else ())
         )
         """Of the values of each output, if the backend narrows any."""
-        if any(output.is_stack for output in tensors.outputs):
+        stacks = any(output.is_stack for output in tensors.outputs)
+        self.copies = stacks or backend.narrows
+        if stacks:
             load_kernels()
 
     def __call__(self, table: Table) -> Table:
