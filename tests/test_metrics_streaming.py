@@ -1,8 +1,13 @@
 """Results are equal, to the bit, however the rows are cut up and merged."""
 
+import copy
 import pickle
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from decimal import Decimal
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import merlin_arrow as ma
@@ -161,3 +166,31 @@ def test_ranked_ids_and_coverage_stream():
     for start in range(0, 90, 4):
         ranks[start % 3].update_topk(relevant[start : start + 4], ranked[start : start + 4])
     assert merged(rng, ranks).compute() == evaluate_topk(relevant, ranked, names, catalog=300)
+
+
+def test_threads_may_share_an_evaluator():
+    evaluator, interval = Evaluator(["mae", "accuracy"]), sys.getswitchinterval()
+    evaluator.update([0], [0])
+
+    def work(score):
+        for step in range(1000):
+            evaluator.update(np.zeros(1), np.full(1, score))
+            if not step % 10:
+                found = Evaluator(evaluator.names).merge(evaluator).compute()
+                assert found["mae"] + found["accuracy"] == pytest.approx(1, abs=1e-12)
+
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(work, [0.0, 1.0] * 2))
+    finally:
+        sys.setswitchinterval(interval)
+    assert evaluator.compute() == {"mae": 2000 / 4001, "accuracy": 2001 / 4001}
+
+
+def test_a_copy_goes_its_own_way():
+    _, labels, scores = sample(0, 30)
+    evaluator, users = Evaluator(ALL), np.arange(30) % 4
+    evaluator.update(labels, scores, users)
+    copy.copy(evaluator).update(1 - labels, scores, users)
+    assert evaluator.compute() == evaluate(labels, scores, ALL, users)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import math
+import threading
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, Self
@@ -26,7 +28,8 @@ Empty = Literal["zero", "skip"]
 class Evaluator:
     """Metrics over batches. It pickles, and merges with those of other processes.
 
-    It keeps no reference to its inputs, and a call that raises leaves it as it was.
+    It keeps no reference to its inputs, and a call that raises leaves it as it was. Threads may
+    share one.
 
     >>> first, second = Evaluator(["auc", "mrr"]), Evaluator(["auc", "mrr"])
     >>> first.update([1, 0], [0.75, 0.5], groups=["ann", "bo"])
@@ -45,7 +48,20 @@ class Evaluator:
                 f"{self._metrics.coverage[0].name!r} needs a catalogue",
                 "Pass catalog= to evaluate_topk or Evaluator: the items' ids, or their number.",
             )
+        self._lock = threading.Lock()
         self.reset()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The state between two updates, in containers that later ones leave alone."""
+        with self._lock:
+            return {
+                name: x.copy() if isinstance(x, list | dict) else x
+                for name, x in vars(self).items()
+                if name != "_lock"
+            }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.Lock())
 
     @property
     def names(self) -> list[str]:
@@ -56,18 +72,19 @@ class Evaluator:
 
     def reset(self) -> None:
         """Forget every update."""
-        self._rows = 0
-        self._means: dict[str, Mean] = {}
-        self._classes: list[Classes] = []
-        self._runs: list[Runs] = []
-        self._group_types: set[pa.DataType] = set()
-        self._shown: dict[str, list[pa.Array]] = {x.name: [] for x in self._metrics.coverage}
+        with self._lock:
+            self._rows = 0
+            self._means: dict[str, Mean] = {}
+            self._classes: list[Classes] = []
+            self._runs: list[Runs] = []
+            self._group_types: set[pa.DataType] = set()
+            self._shown: dict[str, list[pa.Array]] = {x.name: [] for x in self._metrics.coverage}
 
     def update(self, y_true: Any, y_score: Any, groups: Any = None, weights: Any = None) -> None:
         """Add a batch, given as for `evaluate`. A group may go on in any other batch."""
-        self._add(Scored.of(y_true, y_score, groups, weights).with_float_scores(), copy=True)
+        self._add(Scored.of(y_true, y_score, groups, weights).with_float_scores(), keep=True)
 
-    def _add(self, scored: Scored, copy: bool) -> None:
+    def _add(self, scored: Scored, keep: bool) -> None:
         metrics = self._metrics
         if metrics.coverage:
             raise SchemaError(
@@ -84,7 +101,7 @@ class Evaluator:
             if found.groups is None:
                 means |= _means(found.terms(metrics.ranking, self._empty))
             elif len(found.groups):
-                runs = [found.copied() if copy else found]
+                runs = [found.copied() if keep else found]
         self._absorb(scored.labels.rows, means, classes, runs, {})
 
     def update_topk(
@@ -118,6 +135,7 @@ class Evaluator:
         ):
             if type(ours) is not type(theirs) or ours != theirs:
                 raise StateError(f"The evaluators have different {what}", "Make them alike.")
+        other = copy.copy(other)
         self._absorb(other._rows, other._means, other._classes, other._runs, other._shown)
         return self
 
@@ -129,27 +147,30 @@ class Evaluator:
         runs: list[Runs],
         shown: Mapping[str, list[pa.Array]],
     ) -> None:
-        types = self._group_types | {x.groups.type for x in runs if x.groups is not None}
-        if ONE_LIST in types and len(types) > 1:
-            raise SchemaError(
-                "Some rows have groups and some have none", "Pass groups= every time."
-            )
-        common_type(types, "The groups")
-        seen = {name: _compacted(self._shown[name] + parts) for name, parts in shown.items()}
-        # Nothing below can fail.
-        self._rows += rows
-        self._means |= {name: x.plus(self._means.get(name, Mean())) for name, x in means.items()}
-        self._classes += classes
-        self._runs += runs
-        self._group_types = types
-        self._shown |= seen
+        with self._lock:
+            types = self._group_types | {x.groups.type for x in runs if x.groups is not None}
+            if ONE_LIST in types and len(types) > 1:
+                raise SchemaError(
+                    "Some rows have groups and some have none", "Pass groups= every time."
+                )
+            common_type(types, "The groups")
+            seen = {name: _compacted(self._shown[name] + parts) for name, parts in shown.items()}
+            # Nothing below can fail.
+            self._rows += rows
+            self._means |= {
+                name: x.plus(self._means.get(name, Mean())) for name, x in means.items()
+            }
+            self._classes += classes
+            self._runs += runs
+            self._group_types = types
+            self._shown |= seen
 
     def compute(self) -> dict[str, float]:
         """The metrics of everything seen. Updates may follow.
 
         A metric that the data leaves undefined is NaN, with a warning that says why.
         """
-        return self._results()
+        return copy.copy(self)._results()
 
     def _results(self) -> dict[str, float]:
         if not self._rows:
@@ -204,7 +225,7 @@ def evaluate(
     {'precision@2': 0.5, 'auc': 0.25}
     """
     evaluator = Evaluator(names, empty=empty)
-    evaluator._add(Scored.of(y_true, y_score, groups, weights).with_float_scores(), copy=False)
+    evaluator._add(Scored.of(y_true, y_score, groups, weights).with_float_scores(), keep=False)
     return evaluator._results()
 
 
