@@ -194,3 +194,20 @@ def test_a_copy_goes_its_own_way():
     evaluator.update(labels, scores, users)
     copy.copy(evaluator).update(1 - labels, scores, users)
     assert evaluator.compute() == evaluate(labels, scores, ALL, users)
+
+
+@pytest.mark.parametrize(
+    "groups",
+    [
+        [Decimal(7), Decimal(100)],
+        [Decimal("7.0"), Decimal("7.5")],
+        [7, 2**63],
+        pa.array([7, 8], pa.decimal64(9)),
+        pa.array([7, 10**49], pa.decimal256(50)),
+    ],
+)
+def test_decimal_groups_match_whatever_precision_a_batch_has(groups):
+    evaluator = Evaluator("mrr")
+    evaluator.update([1], [1], [Decimal(7)])
+    evaluator.update([0, 1], [2, 3], groups)
+    assert evaluator.compute() == {"mrr": 0.75}

@@ -11,7 +11,7 @@ from merlin_arrow.backends import HostArray
 from merlin_arrow.errors import ConversionError
 from merlin_arrow.metrics.reading import Values
 
-_ANY_INTEGER = pa.decimal128(20)
+_INTEGERS = dict.fromkeys([pa.int64(), pa.uint64()], pa.decimal128(20))
 
 
 def ids_of(given: Values) -> pa.Array:
@@ -21,8 +21,8 @@ def ids_of(given: Values) -> pa.Array:
         return flat.cast(pa.large_binary())
     if not len(flat):
         return pa.array([], pa.int64())
-    if kind == "decimal":
-        return flat
+    if kind == "decimal":  # Arrow cannot hash the narrow ones
+        return flat.cast(_decimal(flat.type.precision, flat.type.scale))
     if kind == "float":
         raise ConversionError(
             f"{given.name!r} is {given.dtype}, in which large ids run together",
@@ -37,10 +37,16 @@ def ids_of(given: Values) -> pa.Array:
 def common_type(types: set[pa.DataType], what: str) -> pa.DataType:
     if len(types) <= 1:
         return next(iter(types), pa.int64())
-    if types <= {pa.int64(), pa.uint64(), _ANY_INTEGER}:
-        return _ANY_INTEGER
+    numbers = [_INTEGERS.get(x, x) for x in types]
+    if all(map(pa.types.is_decimal, numbers)):
+        scale = max(x.scale for x in numbers)
+        return _decimal(max(x.precision - x.scale for x in numbers) + scale, scale)
     found = " and ".join(sorted("text" if x == pa.large_binary() else str(x) for x in types))
     raise ConversionError(f"{what} are {found}, which never match", "Give them one type.")
+
+
+def _decimal(precision: int, scale: int) -> pa.DataType:
+    return (pa.decimal128 if precision <= 38 else pa.decimal256)(min(precision, 76), scale)
 
 
 def joined(parts: Sequence[pa.Array], what: str) -> pa.Array:
