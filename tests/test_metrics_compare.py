@@ -111,6 +111,8 @@ def test_the_table_reads_in_a_terminal_and_a_notebook():
         ({"a": [1, 2]}, "ndcg@2", {}, "Pass groups="),
         ({"a": [1, 2], "b": [2, 1]}, "ndcg@2", {"groups": [1, 1]}, "two or more"),
         ({}, "auc", {}, "one or more"),
+        (pd.DataFrame(np.eye(2), columns=["a", "a"]), "auc", {}, "distinct"),
+        ({"a": pd.Series([1, 2]), "b": pd.Series([1, 2])[::-1]}, "auc", {}, "'a' and 'b' have"),
         ({"a": [1, 2]}, "auc", {"baseline": "z"}, "no model 'z'"),
         ({"a": [1, 2]}, "auc", {"confidence": 95}, "between 0 and 1"),
         ({"a": [1, 2]}, "auc", {"resamples": 39}, "at least 40"),
@@ -119,3 +121,15 @@ def test_the_table_reads_in_a_terminal_and_a_notebook():
 def test_what_cannot_be_compared_is_refused(scores, name, options, message):
     with pytest.raises(ValueError, match=message):
         compare([0, 1], scores, name, **options)
+
+
+def test_models_must_score_the_same_items():
+    labels, scores = np.eye(2), pl.DataFrame({"x": [1.0, 2.0], "y": [3.0, 4.0]})
+    with pytest.raises(ma.SchemaError, match=r"columns in different orders.*model 'b'"):
+        compare(labels, {"a": scores, "b": scores.select("y", "x")}, "mrr")
+    padded = ma.table({"s": [[1.0], [2.0, 4.0]]}).pad({"s": 2})["s"]
+    with pytest.raises(ma.SchemaError, match="leaves other items"):
+        compare(labels, {"a": scores, "b": padded}, "mrr")
+    ranked = pd.Series([[1], [2]], ["ann", "bo"])
+    with pytest.raises(ma.SchemaError, match="different orders"):
+        compare_topk([1, 2], {"a": ranked, "b": ranked[::-1]}, "mrr")

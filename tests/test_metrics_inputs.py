@@ -9,7 +9,7 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 import merlin_arrow as ma
-from merlin_arrow.metrics import evaluate, inputs
+from merlin_arrow.metrics import evaluate, evaluate_topk, inputs
 from tests.support import BACKENDS, framework_of, native, pointer, run_python
 
 LABELS, SCORES = np.array([0, 1, 0, 1], "i4"), np.array([0.9, 0.8, 0.7, 0.1], "f")
@@ -156,6 +156,14 @@ FRAME = pd.DataFrame({"a": [0, 1], "b": [1, 0]})
         (FRAME["a"], FRAME["b"][::-1], ma.SchemaError, "index labels in different orders"),
         (FRAME, FRAME[::-1], ma.SchemaError, "index labels in different orders"),
         (FRAME, FRAME[["b", "a"]], ma.SchemaError, "columns in different orders"),
+        (FRAME, FRAME.set_axis(["b", "c"], axis=1), ma.SchemaError, "orders, such as 'b'"),
+        (
+            FRAME["a"].set_axis([5, 6]),
+            FRAME.set_axis([6, 7])[["b"]],
+            ma.SchemaError,
+            "index labels",
+        ),
+        ({"u": [1, 0], "v": [1, 1]}, np.ones((2, 2)), ma.SchemaError, "'y_true' is a dict"),
         (FRAME, FRAME.assign(a=0.5), ma.SchemaError, "one column that is meant"),
     ],
 )
@@ -178,3 +186,45 @@ def test_metrics_load_on_first_use_and_need_no_framework():
         print({"numba", "torch", "tensorflow", "jax", "pandas"} & set(sys.modules))
     """
     assert run_python(code).split() == ["False", "set()"]
+
+
+def test_labels_that_name_nothing_pair_by_position():
+    labels, expected = pd.Series(LABELS, [9, 2, 1, 7]), {"auc": 0.25}
+    batches = pd.concat([pd.Series(SCORES[:2]), pd.Series(SCORES[2:])])
+    assert (
+        evaluate(labels, pd.Series(SCORES), "auc") == evaluate(labels, batches, "auc") == expected
+    )
+    items, scores = pd.DataFrame([LABELS], columns=[1, 2, 3, 4]), pd.DataFrame([SCORES])
+    assert (
+        evaluate(items, scores, "auc") == evaluate(items, scores.add_prefix("p"), "auc") == expected
+    )
+    assert evaluate({"y__values": LABELS, "y__offsets": [0, 4]}, [SCORES], "auc") == expected
+
+
+def test_lists_of_one_beside_a_column_of_scores_need_groups():
+    labels, scores = LABELS[:, None].tolist(), SCORES[:, None]
+    with pytest.raises(ma.SchemaError, match="one query or many"):
+        evaluate(labels, scores, "mrr")
+    assert evaluate(labels, scores, "mrr", [1, 1, 2, 2]) == {"mrr": 0.5}
+
+
+@pytest.mark.parametrize(
+    ("relevant", "ranked", "gains", "message"),
+    [
+        ({"u": [1, 2], "v": [3, 4]}, [[1, 2], [3, 4]], None, "'relevant_ids' is a dict"),
+        ([[1], [3]], {"u": [1, 2], "v": [3]}, None, "'ranked_ids' is a dict"),
+        (np.eye(2, dtype=bool), [[1, 0], [1, 0]], None, "booleans, not ids"),
+        ([[1]], [{9, 1}], None, "'ranked_ids' holds sets"),
+        ([[1]], pd.Series([{9, 1}]), None, "'ranked_ids' holds sets"),
+        ([{9, 1}], [[9, 1]], [[3, 1]], "'relevant_ids' holds sets"),
+    ],
+)
+def test_what_is_not_lists_of_ids_is_refused(relevant, ranked, gains, message):
+    with pytest.raises(ma.SchemaError, match=message):
+        evaluate_topk(relevant, ranked, "ndcg", gains=gains)
+
+
+def test_sets_serve_where_order_does_not_count():
+    for catalog in ({1, 2, 3, 4}, dict.fromkeys([1, 2, 3, 4]).keys()):
+        found = evaluate_topk([{1, 2}], [[3, 2]], ["mrr", "coverage@1"], catalog=catalog)
+        assert found == {"mrr": 0.5, "coverage@1": 0.25}

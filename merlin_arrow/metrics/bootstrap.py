@@ -19,6 +19,7 @@ from merlin_arrow.metrics.means import Terms
 from merlin_arrow.metrics.names import parsed
 from merlin_arrow.metrics.pointwise import finished, pointwise_terms
 from merlin_arrow.metrics.ranking import Runs, runs_of, whole_queries
+from merlin_arrow.metrics.reading import check_columns, check_pairing
 from merlin_arrow.metrics.scored import Scored
 from merlin_arrow.metrics.topk import Retrieved
 from merlin_arrow.table import table
@@ -99,11 +100,16 @@ def compare(
     ({'auc': 1.0}, 0.25)
     """
     metrics = parsed(names)
+    first: list[tuple[Scored, HostArray]] = []
 
     def prepare(y_score: Any) -> tuple[dict[str, float], _Resampler]:
         values = evaluate(y_true, y_score, metrics.names, groups, weights, empty)
         scored = Scored.of(y_true, y_score, groups, weights).with_float_scores()
         unit_of, resampler = _units(scored)
+        if first:
+            _check_same_items(*first[0], scored, unit_of)
+        else:
+            first.append((scored, unit_of))
         if metrics.ranking:
             if resampler.noun == "rows":
                 raise SchemaError(
@@ -121,6 +127,15 @@ def compare(
         return values, resampler
 
     return _compared(scores, prepare, _Options(baseline, confidence, resamples, seed))
+
+
+def _check_same_items(first: Scored, units: HostArray, other: Scored, theirs: HostArray) -> None:
+    check_columns(first.scores._replace(name="the first model"), other.scores)
+    if not (np.array_equal(units, theirs) and np.array_equal(first.labels.flat, other.labels.flat)):
+        raise SchemaError(
+            "The padding of the scores leaves other items than the first model has",
+            "Give ragged or padded labels, which then mask every model alike.",
+        )
 
 
 def _units(scored: Scored) -> tuple[HostArray, _Resampler]:
@@ -178,9 +193,14 @@ def _compared(
         raise ValueError(f"confidence must be between 0 and 1, not {confidence!r}")
     if operator.index(resamples) < (least := math.ceil(round(2 / (1 - confidence), 6))):
         raise ValueError(f"A confidence of {confidence} needs at least {least} resamples")
-    outputs = dict((models if hasattr(models, "items") else table(models)).items())
-    if not outputs or not all(isinstance(model, str) for model in outputs):
-        raise SchemaError(f"The models are {list(outputs)}", "Give one or more, named by strings.")
+    named = list((models if hasattr(models, "items") else table(models)).items())
+    outputs = dict(named)
+    if not 0 < len(outputs) == len(named) or not all(isinstance(model, str) for model in outputs):
+        raise SchemaError(
+            f"The models are {[model for model, _ in named[:20]]}",
+            "Give one or more, named by distinct strings.",
+        )
+    check_pairing(outputs)
     baseline = next(iter(outputs)) if baseline is None else baseline
     if baseline not in outputs:
         raise SchemaError(f"There is no model {baseline!r}", f"Choose from {list(outputs)}.")

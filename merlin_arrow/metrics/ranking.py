@@ -35,9 +35,9 @@ class Runs(NamedTuple):
     def of(cls, scored: Scored) -> Runs:
         labels, scores, given, weights = scored
         check_gains(labels)
-        if given is None and labels.width == scores.width == 1:
+        if given is None and 1 in (labels.width, scores.width):
             raise SchemaError(
-                f"Labels and scores of the shape {labels.shape} could be one query or many",
+                f"Labels and scores of the shape [{labels.rows}, 1] could be one query or many",
                 "Pass groups= to say which rows are ranked together.",
             )
         offsets, groups = runs_of(scored)

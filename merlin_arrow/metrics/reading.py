@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from itertools import combinations
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -97,6 +98,11 @@ def read(name: str, data: Any) -> Values:
     """`data` as a vector, a matrix or ragged lists. A frame's columns are those of a matrix."""
     if _is_pandas_frame(data):
         data = data.reset_index(drop=True)  # a named index would count as a column
+    if isinstance(data, dict) and len(data) > 1 and not _is_flat_pair(data):
+        raise SchemaError(
+            f"{name!r} is a dict, whose keys could be queries, items or tasks",
+            "Give a list with an entry for each query, in the order of the other arguments.",
+        )
     leaves = column(data, name=name).leaves()
     parts = [_on_host(name, leaf) for leaf in leaves]
     if len(parts) == 1:
@@ -111,6 +117,10 @@ def read(name: str, data: Any) -> Values:
         )
     matrix = HOST.stack([part.flat for part in parts])
     return read(name, matrix)._replace(fields=fields)
+
+
+def _is_flat_pair(data: dict[Any, Any]) -> bool:
+    return sorted(str(key).rpartition("__")[2] for key in data) == ["offsets", "values"]
 
 
 def _is_pandas_frame(data: Any) -> bool:
@@ -158,15 +168,37 @@ def check_pairing(given: Mapping[str, Any]) -> None:
     vectors = {k: x.index.to_series() if _is_pandas_frame(x) else x for k, x in given.items()}
     for check in DICT_CHECKS:
         check(vectors)
+    indexes = [(name, x.index) for name, x in vectors.items() if hasattr(x, "iloc")]
+    for (name, ours), (other, theirs) in combinations(indexes, 2):
+        differ = len(ours) == len(theirs) and not ours.equals(theirs)
+        if differ and _names_rows(ours) and _names_rows(theirs):
+            raise SchemaError(
+                f"{name!r} and {other!r} have different index labels",
+                "Join them with pandas to pair rows by label, or pass .values to pair by position.",
+            )
+
+
+def _names_rows(index: Any) -> bool:
+    """False for the positions that pandas gives by default, and for several of those joined."""
+    return bool(index.is_unique) and not np.array_equal(index, np.arange(len(index)))
+
+
+def check_columns(a: Values, b: Values) -> None:
+    """Refuse frames whose names would pair their columns otherwise than their order does."""
+    if a.fields == b.fields or len(a.fields) != len(b.fields):
+        return
+    moved = {x for x, y in zip(a.fields, b.fields, strict=True) if x != y} & set(b.fields)
+    are_positions = tuple(map(str, range(len(a.fields)))) in (a.fields, b.fields)
+    if moved and (not are_positions or set(a.fields) == set(b.fields)):
+        raise SchemaError(
+            f"{a.name!r} and {b.name!r} have columns in different orders, such as {min(moved)!r}",
+            "Select the same ones, in one order.",
+        )
 
 
 def aligned(a: Values, b: Values) -> tuple[Values, Values]:
     """Both without padding, and with the same lists. Padding in one hides the other's values."""
-    if a.fields != b.fields and sorted(a.fields) == sorted(b.fields):
-        raise SchemaError(
-            f"{a.name!r} and {b.name!r} have the same columns in different orders",
-            "Select them in one order.",
-        )
+    check_columns(a, b)
     if a.real is not None or b.real is not None:
         a, b = a.kept(_real(a, b)), b.kept(_real(b, a))
     if a.rows == b.rows and a.offsets is not None and b.offsets is not None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -38,7 +38,16 @@ class Retrieved(NamedTuple):
     ) -> Retrieved:
         given = {"relevant_ids": relevant_ids, "ranked_ids": ranked_ids}
         check_pairing(given | {"gains": gains, "weights": weights})
+        _refuse_sets("ranked_ids", ranked_ids)
+        if gains is not None:
+            _refuse_sets("relevant_ids", relevant_ids)
         wanted, ranked = (read(name, data) for name, data in given.items())
+        for ids in (wanted, ranked):
+            if ids.dtype.kind == "bool":
+                raise SchemaError(
+                    f"{ids.name!r} holds booleans, not ids",
+                    "List the ids of each query, or give labels and scores to evaluate.",
+                )
         if ranked.offsets is None and ranked.rows:
             raise SchemaError(
                 f"'ranked_ids' has the shape {ranked.shape}", "Give a list of ids for each query."
@@ -95,6 +104,12 @@ class Retrieved(NamedTuple):
         return ids.unique()
 
 
+def _refuse_sets(name: str, lists: Any) -> None:
+    is_of_objects = isinstance(lists, list) or getattr(lists, "dtype", None) is np.dtype(object)
+    if is_of_objects and {set, frozenset} & set(map(type, lists)):
+        raise SchemaError(f"{name!r} holds sets, which have no order", "Give lists.")
+
+
 def _real(ids: Values, padding: Any) -> HostArray | None:
     if padding is None or not len(ids.flat):
         return ids.real
@@ -112,7 +127,8 @@ def catalog_of(given: Any) -> Catalog:
     if isinstance(given, int | np.integer):
         catalog = size = operator.index(given)
     else:
-        catalog = ids_of(read("catalog", given)).unique().sort()
+        ids = list(given) if isinstance(given, Set) else given
+        catalog = ids_of(read("catalog", ids)).unique().sort()
         size = len(catalog)
     if size < 1:
         raise SchemaError("'catalog' has no items", "Give the items' ids, or their number.")
