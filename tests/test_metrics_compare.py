@@ -133,3 +133,16 @@ def test_models_must_score_the_same_items():
     ranked = pd.Series([[1], [2]], ["ann", "bo"])
     with pytest.raises(ma.SchemaError, match="different orders"):
         compare_topk([1, 2], {"a": ranked, "b": ranked[::-1]}, "mrr")
+
+
+def test_odd_names_stay_visible_and_aligned():
+    models = ["", "a ", "模型", "e\u0301"]
+    found = compare([0, 1], dict.fromkeys(models, np.arange(2)), "mae", **FEW)
+    assert repr(found).splitlines()[1:5] == [
+        "''         0.0000",
+        "'a '       0.0000",
+        "模型       0.0000",
+        "e\u0301          0.0000",
+    ]
+    assert list(found) == models
+    assert "other" not in found

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+from unicodedata import combining, east_asian_width
 
 from merlin_arrow.schema.markup import html_table
 from merlin_arrow.table import Table, table
@@ -38,6 +40,9 @@ class Comparison:
     def __getitem__(self, model: str) -> dict[str, float]:
         return self.values[model]
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.values)
+
     def to_table(self) -> Table:
         """A row for each model and metric. The baseline's differences are 0."""
         rows = [
@@ -53,8 +58,8 @@ class Comparison:
 
     def __repr__(self) -> str:
         rows = self._cells()
-        widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
-        lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        widths = [max(map(_width, cells)) for cells in zip(*rows, strict=True)]
+        lines = ("  ".join(map(_padded, row, widths)).rstrip() for row in rows)
         return "\n".join([*lines, self._caption()]).rstrip()
 
     def _repr_html_(self) -> str:
@@ -80,7 +85,16 @@ class Comparison:
 
 
 def _shown(model: str) -> str:
-    return model if model.isprintable() else repr(model)
+    return model if model and model.isprintable() and model == model.strip() else repr(model)
+
+
+def _width(text: str) -> int:
+    """In a terminal's cells."""
+    return sum(0 if combining(x) else 1 + (east_asian_width(x) in "WF") for x in text)
+
+
+def _padded(text: str, width: int) -> str:
+    return text + " " * (width - _width(text))
 
 
 def _number(value: float, sign: str = "+") -> str:
