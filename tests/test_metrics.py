@@ -134,6 +134,25 @@ def test_weighted_curves_rank_negative_and_infinite_scores():
     assert evaluate(labels, scores, "auc", weights=weights) == close({"auc": expected})
 
 
+@pytest.mark.parametrize("scale", [1e-300, 1e-170, 1e100])
+def test_the_scale_of_the_weights_does_not_count(scale):
+    labels, scores, weights = [0, 1, 0, 1], [4, 3, 2, 1], np.arange(1.0, 5)
+    expected = sk.roc_auc_score(labels, scores, sample_weight=weights)
+    assert evaluate(labels, scores, "auc", weights=weights * scale) == close({"auc": expected})
+
+
+def test_the_worst_weighted_auc_is_not_negative():
+    for weights in np.random.default_rng(0).random((50, 6)):
+        found = evaluate([1, 1, 1, 0, 0, 0], np.arange(6), "auc", weights=weights)
+        assert 0 <= found["auc"] < 1e-15
+
+
+def test_average_precision_of_no_weight_is_undefined():
+    with pytest.warns(RuntimeWarning, match="nothing is left"):
+        found = evaluate([0, 1], [1, 2], "average_precision", weights=[0, 0])
+    assert math.isnan(found["average_precision"])
+
+
 def test_sums_are_exact():
     rng = np.random.default_rng(0)
     errors = np.r_[10.0 ** rng.uniform(-20, 20, 1022), 5e-324, 0]
@@ -246,6 +265,8 @@ def test_unsigned_ids_do_not_wrap_around():
         ([[1], [1, -1]], [[1], [1, 2]], "ndcg", {}, r"holds -1 \(row 1\)"),
         ([1, 1], [1, np.inf], "rmse", {}, "finite"),
         ([1, 1], [1, 1e200], "rmse", {}, "overflows"),
+        ([2**53 + 1], [2**53], "mae", {}, "'y_true' holds 9007199254740993"),
+        ([-(2**53) - 1], [0], "rmse", {}, "'y_true' holds -9007199254740993"),
         ([0, 1], [2**53, 2**53 + 1], "auc", {}, r"9007199254740993 \(row 1\).*round"),
         ([0, 1], [1, 2], "auc", {"weights": [1, -1]}, "weights of 0 or more"),
         ([0, 1], [1, 2], "auc", {"weights": [1e200, 1e200]}, "overflow"),

@@ -57,13 +57,16 @@ class Curve(NamedTuple):
         """`totals` are each class's running weights, from 0, with the best score first."""
         from merlin_arrow.metrics.kernels import areas
 
-        beaten, precision = areas(self.steps, *totals or _UNWEIGHTED)
         true, false = [float(x[-1]) for x in totals] if totals else self.counts
         if math.isinf(2.0 * true * false):
             raise ConversionError("The weights overflow float64", "Scale them down.")
+        # A power of two rounds nothing, and keeps the products of tiny weights above 0.
+        scale = 2.0 ** min(-math.frexp(false)[1], 1000)
+        positives, negatives = totals or _UNWEIGHTED
+        beaten, precision = areas(self.steps, positives, negatives, scale)
         return {
-            "auc": 1 - beaten / true / false if true and false else math.nan,
-            "average_precision": precision / true if true else 0.0,
+            "auc": max(1 - beaten / true / (false * scale), 0.0) if true and false else math.nan,
+            "average_precision": precision / true if true else 0.0 if false else math.nan,
         }
 
 

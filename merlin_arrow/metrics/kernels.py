@@ -81,11 +81,16 @@ def accumulate(weights: HostArray, units: HostArray, counts: HostArray, out: Hos
         out[i + 1] = total
 
 
-@numba.njit(types.UniTuple(types.float64, 2)(_STEPS, FLOATS, FLOATS), nogil=True, cache=True)
-def areas(steps: HostArray, positives: HostArray, negatives: HostArray) -> tuple[float, float]:
+@numba.njit(
+    types.UniTuple(types.float64, 2)(_STEPS, FLOATS, FLOATS, types.float64), nogil=True, cache=True
+)
+def areas(
+    steps: HostArray, positives: HostArray, negatives: HostArray, scale: float
+) -> tuple[float, float]:
     """Sums over the positives: of the negatives that beat each, and of the precision at each.
 
     `positives` and `negatives` are running totals of weights, or empty if every weight is 1.
+    The first sum is multiplied by `scale`.
     """
     beaten = precision = before = 0.0
     for i in range(len(steps)):
@@ -94,7 +99,7 @@ def areas(steps: HostArray, positives: HostArray, negatives: HostArray) -> tuple
             true, higher, false = positives[found], negatives[above], negatives[through]
         else:
             true, higher, false = float(found), float(above), float(through)
-        beaten += (true - before) * (higher + false) / 2
+        beaten += (true - before) * ((higher + false) * scale) / 2
         precision += (true - before) * (true / (true + false) if true else 0.0)
         before = true
     return beaten, precision

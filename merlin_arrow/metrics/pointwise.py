@@ -18,7 +18,7 @@ _IN_CACHE = 1 << 15
 def positives(labels: Values, metric: str) -> HostArray:
     """Where the labels are 1. All others must be 0."""
     is_one: HostArray = labels.flat == 1
-    remedy = f"{metric} takes labels of 0 and 1: compare graded ones with a threshold first."
+    remedy = f"{metric} takes labels of 0 and 1: for grades, or -1 and 1, pass `labels > 0`."
     labels.refuse(is_one != (labels.flat != 0), remedy)
     return is_one
 
@@ -48,7 +48,7 @@ def _checked(name: str, scored: Scored) -> tuple[HostArray, HostArray]:
         for given in (labels, scores):
             if given.dtype.is_float:
                 given.refuse(np.isinf(given.flat), f"{name} takes finite numbers.")
-        return labels.flat, scores.flat
+        return labels.within_float64().flat, scores.flat
     if name == "log_loss":
         wrong = (scores.flat < 0) | (scores.flat > 1)
         scores.refuse(wrong, "log_loss takes probabilities from 0 to 1: apply a sigmoid to logits.")
