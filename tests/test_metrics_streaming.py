@@ -1,8 +1,9 @@
 """Results are equal, to the bit, however the rows are cut up and merged."""
 
 import copy
+import math
 import pickle
-import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 
@@ -12,6 +13,7 @@ import pytest
 
 import merlin_arrow as ma
 from merlin_arrow.metrics import Evaluator, evaluate, evaluate_topk
+from merlin_arrow.metrics.means import Mean
 from tests.support import native
 
 AT_K = ["precision@3", "recall@3", "hit_rate@1", "mrr@4", "map@5", "ndcg@5", "ndcg"]
@@ -168,24 +170,19 @@ def test_ranked_ids_and_coverage_stream():
     assert merged(rng, ranks).compute() == evaluate_topk(relevant, ranked, names, catalog=300)
 
 
-def test_threads_may_share_an_evaluator():
-    evaluator, interval = Evaluator(["mae", "accuracy"]), sys.getswitchinterval()
-    evaluator.update([0], [0])
+def test_threads_may_share_an_evaluator(monkeypatch):
+    plus, evaluator = Mean.plus, Evaluator(["mae", "accuracy"])
+    monkeypatch.setattr(Mean, "plus", lambda *both: time.sleep(1e-4) or plus(*both))
 
     def work(score):
-        for step in range(1000):
-            evaluator.update(np.zeros(1), np.full(1, score))
-            if not step % 10:
-                found = Evaluator(evaluator.names).merge(evaluator).compute()
-                assert found["mae"] + found["accuracy"] == pytest.approx(1, abs=1e-12)
+        for _ in range(25):
+            evaluator.update([0], [score])
+            assert sum(evaluator.compute().values()) == pytest.approx(1, abs=1e-12)
 
-    sys.setswitchinterval(1e-6)
-    try:
-        with ThreadPoolExecutor(4) as pool:
-            list(pool.map(work, [0.0, 1.0] * 2))
-    finally:
-        sys.setswitchinterval(interval)
-    assert evaluator.compute() == {"mae": 2000 / 4001, "accuracy": 2001 / 4001}
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, [0, 1, 1, 1]))
+    evaluator.update([0], [0])
+    assert evaluator.compute() == {"mae": 75 / 101, "accuracy": 26 / 101}
 
 
 def test_a_copy_goes_its_own_way():
@@ -211,3 +208,20 @@ def test_decimal_groups_match_whatever_precision_a_batch_has(groups):
     evaluator.update([1], [1], [Decimal(7)])
     evaluator.update([0, 1], [2, 3], groups)
     assert evaluator.compute() == {"mrr": 0.75}
+
+
+@pytest.mark.parametrize("dtype", ["?", "u1", "i8", "u8", "f", "d"])
+def test_errors_are_exact_across_slices_and_batches(dtype):
+    rng, size = np.random.default_rng(0), 1 << 17
+    labels, scores = (
+        rng.uniform(0, 9, 2 * size).astype(dtype)[::2],
+        rng.normal(size=size).astype("f"),
+    )
+    errors, evaluator = labels.astype("d") - scores.astype("d"), Evaluator(["mae", "rmse"])
+    expected = {"mae": math.fsum(abs(errors)) / size, "rmse": (math.fsum(errors**2) / size) ** 0.5}
+    for part in np.split(np.arange(size), [1, 50_001]):
+        evaluator.update(labels[part], scores[part])
+    assert evaluate(labels, scores, expected) == evaluator.compute() == expected
+    scores[[0, -1]] = 2**60, -np.inf
+    with pytest.raises(ma.SchemaError, match=r"holds -inf \(row 131,?071\)"):
+        evaluate(labels, scores, "mae")

@@ -44,6 +44,25 @@ def add_exactly(bits: HostArray, digits: HostArray) -> int:
     return largest
 
 
+@numba.njit(
+    [
+        types.boolean(a, b, types.boolean, OUT)
+        for a in (INTEGERS, SINGLES, FLOATS)
+        for b, _ in _SCORES
+    ],
+    nogil=True,
+    cache=True,
+)
+def distances(labels: HostArray, scores: HostArray, squared: bool, out: HostArray) -> bool:
+    """How far each score is from its label. Returns whether any pair's size reaches 2**53."""
+    is_large = False
+    for i in range(len(out)):
+        label, score = np.float64(labels[i]), np.float64(scores[i])
+        is_large |= bool(abs(label) + abs(score) >= 2.0**53)
+        out[i] = (label - score) ** 2 if squared else abs(label - score)
+    return is_large
+
+
 @numba.njit([types.void(a, FLAGS, b, b) for a, b in _SCORES], nogil=True, cache=True)
 def split(values: HostArray, flags: HostArray, chosen: HostArray, others: HostArray) -> None:
     """Deal the values by their flags. Both outputs have one place to spare."""

@@ -79,19 +79,12 @@ class Values(NamedTuple):
         self.refuse(np.isnan(self.flat), "Drop or fill those rows: NaN has no rank and no error.")
         return self
 
-    def within_float64(self) -> Values:
-        """These numbers, which float64 must hold exactly."""
-        flat = self.flat
-        # One pass settles it for integers that are small and not negative.
-        is_large = flat.dtype.kind in "iu" and int(np.bitwise_or.reduce(flat)) >> 53
-        if is_large and max(-int(flat.min()), int(flat.max())) > 2**53:
-            _, lost = checked_cast(flat, _FLOAT64)
-            self.refuse(np.arange(len(flat)) == lost, "Metrics use float64, which would round it.")
-        return self
-
     def floats(self, keep_float32: bool = False) -> Values:
         """These numbers, unchanged, as a vector of floats that a kernel can take."""
-        flat = self.within_float64().flat
+        flat = self.flat
+        if flat.dtype.kind in "iu" and flat.size and max(-int(flat.min()), int(flat.max())) > 2**53:
+            flat, lost = checked_cast(flat, _FLOAT64)
+            self.refuse(np.arange(len(flat)) == lost, "Metrics use float64, which would round it.")
         dtype = flat.dtype if keep_float32 and flat.dtype == np.float32 else _FLOAT64
         return self._replace(flat=packed(flat.astype(dtype, copy=False)))
 
