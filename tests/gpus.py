@@ -50,7 +50,10 @@ def is_on_gpu(array):
 def downloaded(array):
     """Something that numpy can read."""
     name = framework_of(array)
-    return array.get() if name == "cupy" else array.detach().cpu() if name == "torch" else array
+    if name == "cupy":
+        with array.device:
+            return array.get()
+    return array.detach().cpu() if name == "torch" else array
 
 
 def listed(array):

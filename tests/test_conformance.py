@@ -90,6 +90,14 @@ def test_values_and_memory_in_the_simulation(pair, simulation):
     test_values_and_memory(*pair)
 
 
+@pytest.mark.parametrize("pair", [x for x in GPU_PAIRS if {*x} <= {*BESIDE_GPU, "torch on CUDA"}])
+def test_values_and_memory_in_simulated_torch(pair):
+    from tests.simulated_torch import Labelling
+
+    with Labelling():
+        test_values_and_memory(*pair)
+
+
 def values_of(dtype):
     if dtype == "bfloat16":
         import ml_dtypes

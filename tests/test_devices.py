@@ -17,6 +17,7 @@ import merlin_arrow as ma
 from merlin_arrow.backends import get_backend
 from merlin_arrow.backends.casting import kept_by_cast
 from merlin_arrow.backends.numpy import HOST
+from merlin_arrow.backends.spans import Span
 from merlin_arrow.frames import cudf
 from merlin_arrow.pipeline import chunks, derived, loader
 from merlin_arrow.pipeline.batching import Batches
@@ -75,6 +76,21 @@ def test_loans_copy_what_would_end_the_process(target):
         assert np.asarray(values + 0).tolist() == tensor.tolist()
         with pytest.raises(ma.CopyError):
             lent(ma.column(tensor), target, copy=False)
+
+
+@pytest.mark.parametrize("target", ["jax", "tensorflow"])
+def test_loans_ignore_the_stride_of_an_axis_of_one(target):
+    block = torch.arange(6.0)
+    for shape, strides in (((1, 2, 3), (1, 3, 1)), ((2, 3, 1), (3, 1, 6)), ((6, 1), (1, 0))):
+        tensor = block.as_strided(shape, strides)
+        values = lent(ma.column(tensor), target, copy=False).values
+        assert np.asarray(values + 0).tolist() == tensor.tolist()
+
+
+def test_an_empty_span_needs_no_address():
+    span = Span.of(get_backend("torch").to_dlpack(torch.empty(0, 3)))
+    back = get_backend("torch").from_dlpack(span)
+    assert (span.address, back.data_ptr(), back.shape) == (0, 0, (0, 3))
 
 
 def test_loans_narrow_with_a_check_and_widen_again():

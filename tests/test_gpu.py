@@ -26,6 +26,7 @@ from tests.support import framework_of
 pytestmark = pytest.mark.usefixtures("x64")
 needs = pytest.mark.gpu
 ROWS = 1 << 20
+TEXT = ("string", "list of structs", "map", "words")
 
 
 @pytest.fixture(params=["simulated", *(pytest.param(x, marks=needs(x)) for x in FRAMEWORKS)])
@@ -37,6 +38,20 @@ def gpu(request):
     return "cupy"
 
 
+@pytest.fixture(
+    params=["simulated", "simulated torch", *(pytest.param(x, marks=needs(x)) for x in FRAMEWORKS)]
+)
+def placed(request):
+    """The same, for tests that need no more of a GPU than that arrays are on it or not."""
+    if request.param == "simulated torch":
+        with importlib.import_module("tests.simulated_torch").Labelling():
+            yield "torch"
+        return
+    if request.param == "simulated":
+        request.getfixturevalue("simulation")
+    yield request.param.replace("simulated", "cupy")
+
+
 def holds_all_on_gpu(table):
     return all(is_on_gpu(array) for column in table.columns for array in column.layout.arrays())
 
@@ -44,7 +59,8 @@ def holds_all_on_gpu(table):
 def sample():
     names = ["int64", "uint32", "float", "bool", "string", "list_", "fixed", "list of fixed"]
     names += ["three deep", "list of structs", "map", "timestamp[us]"]
-    return ma.table({name: SAMPLES[name] for name in names})
+    words = pa.array([["a"], None, [], [None], ["b", "c"]])
+    return ma.table({name: SAMPLES[name] for name in names} | {"words": words})
 
 
 VERBS = {
@@ -56,6 +72,10 @@ VERBS = {
     "concat": lambda t: ma.concat([t, t[3:], sample()[:2]]),
     "pad": lambda t: t.pad({"list_": 3, "list of fixed": 2, "map": 2}, side="left", mask=True),
     "pad deep": lambda t: t.pad({"three deep": (1, 2)}, truncate="keep_last"),
+    "pad strings": lambda t: t.pad({"list of structs.words": (2, 2), "words": 2}, mask=True),
+    "reshape": lambda t: ma.table(
+        t.take([0, 3]), ma.Schema([ma.ColumnSchema("words", dims=(None, 1))])
+    ),
     "cast": lambda t: t.cast({"int64": "int8", "float": "int32", "list_": "float32"}),
     "cast in Arrow": lambda t: t.cast({"list_": "string", "timestamp[us]": "timestamp[ns]"}),
     "fill": lambda t: t.fill_null({"int64": 7, "uint32": 2**32 - 1, "fixed": 0.5, "string": ""}),
@@ -63,14 +83,14 @@ VERBS = {
 
 
 @pytest.mark.parametrize("verb", VERBS)
-def test_verbs_stay_on_the_gpu_and_agree_with_the_cpu(gpu, verb):
-    made = VERBS[verb](sample().to(gpu, "cuda"))
+def test_verbs_stay_on_the_gpu_and_agree_with_the_cpu(placed, verb):
+    made = VERBS[verb](sample().to(placed, "cuda"))
     assert holds_all_on_gpu(made)
     assert rows_of(made.to_arrow()) == rows_of(VERBS[verb](sample()).to_arrow())
 
 
 def test_take_concat_pad_and_cast_bring_no_array_to_the_host(simulation):
-    table = sample().drop("string", "list of structs", "map").to("cupy")
+    table = sample().drop(*TEXT).to("cupy")
     for verb in ("take", "take by a column", "slice", "filter"):
         VERBS[verb](table)
     ma.concat([table, table]).pad({"list_": 3}, mask=True).cast({"int64": "int8"})
@@ -78,16 +98,16 @@ def test_take_concat_pad_and_cast_bring_no_array_to_the_host(simulation):
     assert simulation.downloads == []
 
 
-def test_tensor_dicts(gpu):
-    table = sample().drop("string", "list of structs", "map")
+def test_tensor_dicts(placed):
+    table = sample().drop(*TEXT)
     options = {"mask": table.schema.column_names, "stack": {"ids": ["int64", "uint32"]}}
-    want, got = table.to_dict(**options), table.to(gpu, "cuda").to_dict(**options)
+    want, got = table.to_dict(**options), table.to(placed, "cuda").to_dict(**options)
     assert {key: listed(x) for key, x in got.items()} == {k: x.tolist() for k, x in want.items()}
     assert all(map(is_on_gpu, got.values()))
 
 
-def test_errors_name_the_row(gpu):
-    table = ma.table({"a": [1, 300, None], "b": [[1], [2, 3], []]}).to(gpu, "cuda")
+def test_errors_name_the_row(placed):
+    table = ma.table({"a": [1, 300, None], "b": [[1], [2, 3], []]}).to(placed, "cuda")
     with pytest.raises(ma.ConversionError, match=r"300.*row 1"):
         table.cast({"a": "int8"})
     with pytest.raises(ma.NullError, match="row 2"):
@@ -97,40 +117,91 @@ def test_errors_name_the_row(gpu):
     with pytest.raises(ma.SchemaError, match="row 1"):
         ma.table(table, ma.Schema([ma.ColumnSchema("b", is_list=True, is_ragged=False)]))
     with pytest.raises(IndexError, match="3"):
-        table.take(gpus.uploaded(gpu, np.array([3])))
+        table.take(gpus.uploaded(placed, np.array([3])))
     with pytest.raises(ma.SchemaError, match="fall"):
-        ma.column(table["b"].values, gpus.uploaded(gpu, np.array([0, 2, 1, 3])))
+        ma.column(table["b"].values, gpus.uploaded(placed, np.array([0, 2, 1, 3])))
     with pytest.raises(ma.BackendUnavailableError, match="cuda:99"):
-        table.to(gpu, "cuda:99")
+        table.to(placed, "cuda:99")
 
 
-def test_devices(gpu):
-    column = ma.column([[1, 2], [3]]).to(gpu, "cuda")
+def test_devices(placed):
+    column = ma.column([[1, 2], [3]]).to(placed, "cuda")
     assert column.device == "cuda:0" == column.to("cuda:0").device
     assert "(cuda:0)" in repr(column)
-    assert column.to(gpu, "cuda:0", copy=False).values is column.values
+    assert column.to(placed, "cuda:0", copy=False).values is column.values
     assert column.to("numpy").values.tolist() == [1, 2, 3]
     with pytest.raises(ma.CopyError):
         column.to("numpy", copy=False)
     with pytest.raises(ma.CopyError):
-        ma.convert(np.arange(3), gpu, device="cuda", copy=False)
-    if gpu != "cupy":
+        ma.convert(np.arange(3), placed, device="cuda", copy=False)
+    if placed != "cupy":
         back = column.to("cpu")
         assert (back.device, back.take([1]).device) == ("cpu", "cpu")
         assert back.to_pylist() == [[1, 2], [3]]
 
 
-def test_a_second_gpu(gpu):
+def on_second(name, table):
     try:
-        table = sample().to(gpu, "cuda").to("cuda:1")
+        return table.to(name, "cuda").to("cuda:1")
     except ma.BackendUnavailableError:
         pytest.skip("there is one GPU")
-    for verb in ("take", "filter", "concat", "pad", "cast"):
-        made = VERBS[verb](table)
-        assert {x.device for x in made.columns if not x.layout.is_opaque} == {"cuda:1"}
-        assert rows_of(made.to_arrow()) == rows_of(VERBS[verb](sample()).to_arrow())
-    batch = ma.dataset({"id": [1, 2]}).batch(2).loader(gpu, "cuda:1").peek()
-    assert ma.column(batch["id"]).device == "cuda:1"
+
+
+def devices_of(arrays):
+    return {ma.column(array).device for array in arrays}
+
+
+@pytest.mark.parametrize("verb", VERBS)
+def test_verbs_on_a_second_gpu(placed, verb):
+    made = VERBS[verb](on_second(placed, sample()))
+    assert devices_of(x for column in made.columns for x in column.layout.arrays()) == {"cuda:1"}
+    assert rows_of(made.to_arrow()) == rows_of(VERBS[verb](sample()).to_arrow())
+
+
+def test_arrays_in_and_out_on_a_second_gpu(placed):
+    table = on_second(placed, sample().select("int64", "list_"))
+    arrays, jagged = table.to_dict(fill=0), table.to_keyed_jagged()
+    assert listed(jagged["lengths"]) == [1, 0, 1, 1, 1, 1, 0, 0, 1, 1]
+    assert devices_of([*arrays.values(), jagged["values"], jagged["lengths"]]) == {"cuda:1"}
+    with pytest.raises(ma.NullError, match="row 1"):
+        table.to_dict()
+    rows = ma.column([arrays["int64"], arrays["int64"]])
+    assert (rows.device, rows.to_pylist()) == ("cuda:1", [[1, 0, 0, 100, 7]] * 2)
+
+
+@pytest.mark.parametrize("is_cached", [False, True], ids=["streamed", "resident"])
+def test_a_loader_on_a_second_gpu(gpu, is_cached):
+    on_second(gpu, sample())
+    for batch in loading.compared("every layout", gpu, "cuda:1", is_cached):
+        assert devices_of(x for key, x in batch.items() if "word" not in key) == {"cuda:1"}
+
+
+def test_a_loaders_threads_leave_the_other_gpus_alone(simulation):
+    data = ma.dataset({"id": np.arange(ROWS)}).batch(1 << 18)
+    with importlib.import_module("cupy").cuda.Device(1):
+        simulation.selected.clear()
+        for source in (data, data.cache(device="cuda")):
+            assert devices_of(batch["id"] for batch in source.loader("cupy")) == {"cuda:1"}
+        assert 0 not in simulation.selected
+
+
+@pytest.mark.parametrize("is_read_only", [False, True])
+def test_the_cuda_array_interface_is_a_loan(simulation, is_read_only):
+    array = gpus.uploaded("cupy", np.arange(3))
+    interface = {"shape": (3,), "typestr": "<i8", "data": (array.data.ptr, is_read_only)}
+    table = ma.table({"x": SimpleNamespace(__cuda_array_interface__=interface | {"version": 3})})
+    assert simulation.waits == ["device"]
+    table.to_dict()["x"][0] = 9
+    assert listed(array) == [0 if is_read_only else 9, 1, 2]
+    del table
+    assert simulation.waits == ["device", "device"]
+
+
+def test_a_fill_keeps_bfloat16(placed):
+    pytest.importorskip("ml_dtypes")
+    table = ma.table({"x": [1.5, None]}).to(placed, "cuda").cast("bfloat16")
+    filled = ma.column(table.to_dict(fill=2)["x"])
+    assert (filled.schema.dtype.name, filled.to_pylist()) == ("bfloat16", [1.5, 2])
 
 
 def test_dlpack_both_ways(gpu):

@@ -38,18 +38,19 @@ def missing(framework: str, device: Any, count: int) -> BackendUnavailableError:
 
 def synchronize(index: int) -> None:
     """Wait, without the GIL, for all that any library has queued on the GPU `index`."""
-    with _current(index):
+    with current(index):
         _call("cuCtxSynchronize")
 
 
 def wait_for(event: int, index: int) -> None:
     """Wait for a `cudaEvent_t`, which is also the driver's `CUevent`."""
-    with _current(index):
+    with current(index):
         _call("cuEventSynchronize", ctypes.c_void_p(event))
 
 
 @contextmanager
-def _current(index: int) -> Iterator[None]:
+def current(index: int) -> Iterator[None]:
+    """Makes the GPU `index` this thread's for every library, and touches no other."""
     _call("cuCtxPushCurrent_v2", _primary_context(index))
     try:
         yield

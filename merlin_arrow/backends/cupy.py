@@ -18,10 +18,23 @@ from merlin_arrow.errors import BackendUnavailableError, CopyError
 from merlin_arrow.schema import DType
 
 
+def _downloaded(array: Array) -> HostArray:
+    with array.device:  # or CuPy would wait for a stream of the current GPU instead
+        host: HostArray = array.get()
+    return host
+
+
 class CupyPrimitives(Primitives):
     def to_host(self, array: Array) -> HostArray:
-        host: HostArray = array.get()
-        return host
+        return _downloaded(array)
+
+    def holds(self, condition: Array, message: str) -> bool:
+        with condition.device:
+            return super().holds(condition, message)
+
+    def where(self, keep: Array, array: Array, other: Any) -> Array:
+        # cupy.where gives float32 for bfloat16.
+        return super().where(keep, array, other).astype(array.dtype, copy=False)
 
     def repeat(self, array: Array, counts: Array) -> Array:
         # Not every version of cupy.repeat takes counts that are on the device.
@@ -39,7 +52,9 @@ class CupyPrimitives(Primitives):
 class CupyCopier(PackingCopier):
     @contextmanager
     def working(self) -> Iterator[None]:
-        with super().working(), _side_stream(self.backend.lib, self.device) as stream:
+        # CuPy's own scope ends by selecting a new thread's GPU 0, which makes a context there.
+        scope = cuda.current(cuda.index_in(self.device) or 0)
+        with scope, _side_stream(self.backend.lib, self.device) as stream:
             yield
             stream.synchronize()
 
@@ -83,8 +98,7 @@ class CupyBackend(Backend):
         return isinstance(array, self.lib.ndarray)
 
     def to_numpy(self, array: Array) -> HostArray:
-        host: HostArray = array.get()
-        return host
+        return _downloaded(array)
 
     def from_numpy(self, host: HostArray) -> Array:
         self.default_device()  # which explains it if there is none

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from merlin_arrow.backends import cuda
+from merlin_arrow.backends.memory import ALIGNMENT
 from merlin_arrow.errors import ConversionError
 from merlin_arrow.schema import DType
 
@@ -81,7 +82,8 @@ class Span:
         self.lease, self.address, self.dtype = lease, address, dtype
         interface = {
             "version": 3,
-            "data": (address, False),
+            # An empty array may have no address, which numpy before 2.4 takes for no array.
+            "data": (address or ALIGNMENT, False),
             "shape": shape,
             "strides": strides,
             "typestr": "<u2" if dtype.kind == "V" else dtype.str,
@@ -122,6 +124,7 @@ class Span:
         # numpy's capsule has a native deleter, which may run on any thread and at any time.
         capsule = self.outline().__dlpack__()
         tensor = DLTensor.from_address(capsule_pointer(capsule, b"dltensor"))
+        tensor.data = self.address
         tensor.device_type, tensor.device_id = self.__dlpack_device__()
         if self.dtype.kind == "V":
             tensor.code = _BFLOAT

@@ -35,11 +35,15 @@ def constant(function: Function) -> Function:
 
 
 class TorchPrimitives(Primitives):
+    def __init__(self, torch: Any, device: Any = None) -> None:
+        super().__init__(torch)
+        self._device = device  # for the offsets of strings, which have no tensor to lie beside
+
     def to_host(self, array: Array) -> HostArray:
         return np.asarray(array.cpu())
 
     def constant(self, host: HostArray | list[int], like: Array) -> Array:
-        return self.xp.tensor(host, device=None if like is None else like.device)
+        return self.xp.tensor(host, device=self._device if like is None else like.device)
 
     def full(self, shape: Sequence[Any], value: Any, like: Array) -> Array:
         return self.xp.full(tuple(shape), value, dtype=like.dtype, device=like.device)
@@ -281,10 +285,11 @@ class TorchBackend(Backend):
         return array.detach()
 
     def primitives(self, arrays: Iterable[Array]) -> Primitives:
-        return TorchPrimitives(self.lib)
+        first = next(iter(arrays), None)
+        return TorchPrimitives(self.lib, None if first is None else first.device)
 
     def primitives_on(self, device: str) -> Primitives:
-        return TorchPrimitives(self.lib)
+        return TorchPrimitives(self.lib, device)
 
     def adopt_dense(self, blocks: Sequence[HostArray]) -> list[Iterator[Array]]:
         # Slices of one tensor would share a storage and a version counter, so editing one

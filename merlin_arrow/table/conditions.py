@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from merlin_arrow.errors import SchemaError
 from merlin_arrow.table.construct import column
-from merlin_arrow.table.layout import OWN
+from merlin_arrow.table.layout import OWN, Layout
 from merlin_arrow.table.selection import Indices
 from merlin_arrow.table.table import Table
 
@@ -33,9 +33,9 @@ def kept_rows(table: Table, condition: Any) -> Indices:
             "A condition must be one boolean for each row, "
             f"not {flags.schema.dtype} {flags.schema.shape.as_tuple}"
         )
-    present = flags.layout.validity.get((0, OWN))
-    keep = flags.values if present is None else flags.values & present
-    return Indices.where(keep, flags.framework, table.rows)
+    if (0, OWN) in flags.layout.validity:
+        flags = flags.apply(lambda _, x: Layout(x.values & x.validity[0, OWN]))
+    return Indices.where(flags.values, flags.framework, table.rows)
 
 
 def evaluated(table: Table, expression: Any) -> pa.ChunkedArray:

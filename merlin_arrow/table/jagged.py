@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from merlin_arrow.backends import Primitives
+from merlin_arrow.backends.numpy import HOST
 from merlin_arrow.errors import SchemaError
 from merlin_arrow.schema import DType
 from merlin_arrow.table import layout as layouts
@@ -35,7 +36,8 @@ def keyed_jagged(columns: Sequence[Column]) -> dict[str, Any]:
         return Layout(ops.concat(alike), (ops.offsets(ops.concat(lengths)),))
 
     values, [ends], _ = first.apply(join, *columns[1:]).layout
-    return {"keys": list(frameworks), "values": values, "lengths": ends[1:] - ends[:-1]}
+    lengths = (first.framework.primitives([ends]) or HOST).run(lambda _: ends[1:] - ends[:-1])
+    return {"keys": list(frameworks), "values": values, "lengths": lengths}
 
 
 def _ids(ops: Primitives, layout: Layout) -> tuple[Any, Any]:

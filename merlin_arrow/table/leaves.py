@@ -147,7 +147,10 @@ def _from_protocol(name: str, data: Any) -> list[Column]:
         cupy = get_backend("cupy")
         return leaves(name, cupy.from_dlpack(spans.Span.of(data.__dlpack__())))
     if hasattr(data, "__cuda_array_interface__"):
-        return leaves(name, get_backend("cupy").lib.asarray(data))
+        cupy = get_backend("cupy")
+        span = spans.Span.of(cupy.to_dlpack(cupy.lib.asarray(data)))
+        _, is_read_only = data.__cuda_array_interface__["data"]
+        return leaves(name, cupy.from_dlpack(span.protect() if is_read_only else span))
     if hasattr(data, "__dlpack__"):
         try:
             return leaves(name, np.from_dlpack(data))

@@ -43,7 +43,7 @@ class Loan:
     def _offsets(self, level: Array, name: str, copy: bool | None) -> Array:
         stored = self._target.narrowed(_INT64)
         if stored != _INT64:
-            if (most := int(level[-1])) > np.iinfo(stored).max:
+            if (most := int(self._source.to_numpy(level[-1:])[0])) > np.iinfo(stored).max:
                 raise ConversionError(
                     f"{name!r} has {most:,} values, too many for {stored} offsets",
                     self._target.narrowing_remedy,

@@ -203,7 +203,7 @@ def _joined(name: str, rows: Sequence[Array], backend: Backend) -> Any:
     dtypes = set(map(operator.attrgetter("dtype"), rows))
     if backend is not NUMPY:
         if len(dtypes) == 1 and (ops := backend.primitives(rows)):
-            return ops.concat(rows)
+            return ops.run(type(ops).concat, rows)
         joined = _joined(name, list(map(_on_host, repeat(name), rows)), NUMPY)
         return backend.adopt(joined) if len(dtypes) == 1 and joined.dtype != object else joined
     if np.ma.MaskedArray in set(map(type, rows)):
