@@ -30,12 +30,14 @@ Rows = Callable[[int, int], Layout]
 
 _NARROW_ROW_BYTES = 32
 _SHORT_LIST_BYTES = 256
+_CACHED_BYTES = 48 << 20
 
 
-def moves_whole(column: ColumnSchema, row_bytes: float) -> bool:
-    """Whether a shuffle moves the column all at once rather than block by block."""
-    varies = column.is_ragged or column.dtype.is_opaque
-    return row_bytes <= (_SHORT_LIST_BYTES if varies else _NARROW_ROW_BYTES)
+def moves_whole(column: ColumnSchema, row_bytes: float, rows: int) -> bool:
+    """Whether a shuffle of `rows` moves the column all at once rather than block by block."""
+    if column.is_ragged or column.dtype.is_opaque:
+        return row_bytes <= _SHORT_LIST_BYTES and rows * row_bytes <= _CACHED_BYTES
+    return row_bytes <= _NARROW_ROW_BYTES
 
 
 def in_order(chunks: Sequence[Layout], owned: bool) -> Rows:

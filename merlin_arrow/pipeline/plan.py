@@ -159,8 +159,12 @@ class Plan:
     @cached_property
     def moved_whole(self) -> frozenset[str]:
         """The columns that are put in order a window at a time, not a block at a time."""
-        stored = self.stored if self.shuffle else ()
-        return frozenset(c.name for _, c in stored if moves_whole(c, self.weights[c.name]))
+        if not self.shuffle:
+            return frozenset()
+        rows = min(self.shuffle.window, sum(self.sizes) or self.shuffle.window)
+        return frozenset(
+            c.name for _, c in self.stored if moves_whole(c, self.weights[c.name], rows)
+        )
 
     @cached_property
     def slice_rows(self) -> float:
