@@ -16,7 +16,17 @@ from merlin_arrow.errors import (
     SchemaError,
     StateError,
 )
-from merlin_arrow.schema import ColumnSchema, Dimension, Domain, DType, Schema, Shape, Tags
+from merlin_arrow.schema import (
+    ColumnSchema,
+    Difference,
+    Dimension,
+    Domain,
+    DType,
+    Schema,
+    Shape,
+    Tags,
+    Violation,
+)
 from merlin_arrow.table import Column, Table, column, concat, convert, table
 
 if TYPE_CHECKING:
@@ -34,6 +44,7 @@ if TYPE_CHECKING:
         write_ipc,
         write_parquet,
     )
+    from merlin_arrow.pipeline.inference import infer_schema
 
 __version__ = "0.1.0"
 
@@ -48,6 +59,7 @@ __all__ = [
     "DType",
     "DataError",
     "Dataset",
+    "Difference",
     "Dimension",
     "Domain",
     "Error",
@@ -62,12 +74,14 @@ __all__ = [
     "Table",
     "Tags",
     "TensorSpec",
+    "Violation",
     "Vocabulary",
     "available_backends",
     "column",
     "concat",
     "convert",
     "dataset",
+    "infer_schema",
     "metrics",
     "ops",
     "read_ipc",
@@ -85,7 +99,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if name in ("metrics", "ops"):
         return import_module(f"merlin_arrow.{name}")
-    module = "integrations.ray" if name == "Ray" else "pipeline"
+    module = {"Ray": "integrations.ray", "infer_schema": "pipeline.inference"}.get(name, "pipeline")
     return getattr(import_module(f"merlin_arrow.{module}"), name)
 
 

@@ -168,6 +168,18 @@ def test_validate_places_the_first_problem_of_every_column(cli, store):
     assert text.endswith("6 problems in 4 rows.\n")
 
 
+def test_validate_lists_each_broken_rule_with_its_rows(cli, tmp_path):
+    write(tmp_path / "a", ROWS)
+    schema = declared(domain("id", 0, 9, dtype="int8"), ma.ColumnSchema("age", dtype="int8"))
+    for options, more in ((), []), (["--strict"], [("age", "dtype", None, None)]):
+        found = cli("validate", "a", "--schema", schema, "--json", *options, code=1)["problems"]
+        assert [(x["column"], x["kind"], x["row"], x["count"]) for x in found] == [
+            ("id", "dtype", *((None, None) if options else (1, 1))),
+            ("id", "domain", 1, 2),
+            *more,
+        ]
+
+
 def test_validate_is_exact_at_the_bounds(cli, tmp_path):
     write(tmp_path / "a", ROWS)
     fits = declared(domain("id", -3, 2**53 + 1), domain("price", 0.1, 2.5), domain("history", 3, 9))

@@ -8,7 +8,7 @@ from statistics import median_low
 
 from merlin_arrow.backends import NUMPY, get_backend
 from merlin_arrow.cli.data import Data
-from merlin_arrow.cli.measures import Summary
+from merlin_arrow.io.statistics import Summary
 from merlin_arrow.schema import Schema
 from merlin_arrow.schema.markup import counted
 from merlin_arrow.table.tensors import TensorPlan

@@ -106,6 +106,7 @@ def load(**options: Any) -> Report:
 @_paths
 @click.option("--schema", metavar="PATH", help="Check against this, not the stored schema.")
 @_columns
+@click.option("--strict", is_flag=True, help="Report another dtype even if no value would change.")
 @_reporting
 def validate(**options: Any) -> Report:
     """Check every row against its dtype, shape and domain."""

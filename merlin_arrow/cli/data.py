@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from itertools import accumulate
 
 import click
 
@@ -15,6 +14,7 @@ from merlin_arrow.io.files import find_anywhere
 from merlin_arrow.pipeline import Dataset, read_ipc, read_parquet
 from merlin_arrow.pipeline.inputs.files import FileInput
 from merlin_arrow.pipeline.plan import Plan
+from merlin_arrow.pipeline.survey import locate
 from merlin_arrow.table import Table
 
 
@@ -54,8 +54,5 @@ class Data:
 
     def place(self, error: Error, start: int) -> None:
         """Turn the error's row, in a block from row `start`, into a file and its row."""
-        if error.row is None:
-            return
-        row, sizes = start + error.row, self.plan.sizes
-        group, end = next((i, end) for i, end in enumerate(accumulate(sizes)) if row < end)
-        error.place = self.plan.input.locate(group, row - end + sizes[group])
+        if error.row is not None:
+            error.place = locate(self.plan, start + error.row)

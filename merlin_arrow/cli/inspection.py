@@ -8,22 +8,24 @@ from typing import Any
 from merlin_arrow.backends import get_backend
 from merlin_arrow.cli.advice import on_layout, on_nulls
 from merlin_arrow.cli.data import Data
-from merlin_arrow.cli.measures import Summary, footer_summaries, null_count
 from merlin_arrow.cli.output import Grid, Report, explained, size
 from merlin_arrow.cli.schemas import HEADER, cells
 from merlin_arrow.errors import ConversionError, SchemaError
 from merlin_arrow.io.source import by_file
+from merlin_arrow.io.statistics import Summary, footer_summaries
 from merlin_arrow.pipeline import dataset
 from merlin_arrow.pipeline.inputs.synthetic import empty_table
 from merlin_arrow.schema import DType, Schema
 from merlin_arrow.schema.formats import native
 from merlin_arrow.schema.markup import counted
+from merlin_arrow.table import Column
+from merlin_arrow.table.nulls import value_mask
 
 
 def inspect(to: str, batch_size: int, window: int | None, scan: bool, **opening: Any) -> Report:
     get_backend(to)
     data = Data(**opening)
-    summaries = footer_summaries(data.source, data.source.schema)
+    summaries = footer_summaries(data.source, (c for c in data.source.schema if not c.is_list))
     nulls = _nulls(data, summaries, scan)
     shuffle, advice = on_layout(data, window, summaries)
     try:
@@ -75,8 +77,14 @@ def _nulls(data: Data, summaries: dict[str, list[Summary]], scan: bool) -> dict[
             nulls[name] = sum(group.nulls or 0 for group in groups)
     counts = {name: 0 for name, count in nulls.items() if count is None and scan}
     for _, block in data.scan(data.as_stored.select(counts), "Counting nulls") if counts else ():
-        counts = {name: count + null_count(block[name]) for name, count in counts.items()}
+        counts = {name: count + _null_count(block[name]) for name, count in counts.items()}
     return nulls | counts
+
+
+def _null_count(column: Column) -> int:
+    """Of values. A null row of a ragged column has none."""
+    mask = value_mask(column)
+    return 0 if mask is None else int(mask.size - mask.sum())
 
 
 def _tensors(schema: Schema, to: str, batch_size: int) -> list[dict[str, Any]]:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import errno
 import json
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from merlin_arrow.cli.output import FOUND, Grid, Report
 from merlin_arrow.io.schemas import SIDECARS
 from merlin_arrow.io.urls import local_path
-from merlin_arrow.schema import ColumnSchema, Schema
+from merlin_arrow.schema import ColumnSchema, Difference, Schema
 from merlin_arrow.schema.formats import native
 from merlin_arrow.schema.markup import counted
 
@@ -55,10 +54,10 @@ def destination(output: str, format: str | None, overwrite: bool) -> Path:
 
 
 def diff(old: str, new: str) -> Report:
-    found = list(_differences(Schema.read(old), Schema.read(new)))
+    found = Schema.read(old).diff(new)
     document = {
         "equal": not found,
-        "differences": [dict(zip(("column", "what", "old", "new"), x, strict=True)) for x in found],
+        "differences": [x._asdict() for x in found],
     }
     if not found:
         return Report(document, ["The schemas are equal."])
@@ -66,24 +65,4 @@ def diff(old: str, new: str) -> Report:
         (name or "", what, *("" if x is None else _text(x) for x in values))
         for name, what, *values in found
     ]
-    return Report(document, [Grid(("column", "what", "old", "new"), rows)], FOUND)
-
-
-def _differences(old: Schema, new: Schema) -> Iterator[tuple[str | None, str, Any, Any]]:
-    yield from ((c.name, "removed", c.dtype.name, None) for c in old - new)
-    yield from ((c.name, "added", None, c.dtype.name) for c in new - old)
-    first, second = ([c.name for c in a if b.get(c.name)] for a, b in ((old, new), (new, old)))
-    for name in first:
-        a, b = _facts(old[name]), _facts(new[name])
-        for key in a | b:
-            if (key in a, a.get(key)) != (key in b, b.get(key)):
-                yield name, key, a.get(key), b.get(key)
-    if first != second:
-        yield None, "order", first, second
-
-
-def _facts(column: ColumnSchema) -> dict[str, Any]:
-    """What equality compares, in the stored form, where NaN equals NaN."""
-    entry = native.describe(column)
-    properties = {f"properties.{key}": x for key, x in entry.get("properties", {}).items()}
-    return {key: entry.get(key, []) for key in ("dtype", "dims", "tags")} | properties
+    return Report(document, [Grid(Difference._fields, rows)], FOUND)

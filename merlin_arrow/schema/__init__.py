@@ -2,6 +2,7 @@
 
 from merlin_arrow.schema.column import ColumnSchema, Domain, Parent
 from merlin_arrow.schema.dtype import DType
+from merlin_arrow.schema.findings import Difference, Violation
 from merlin_arrow.schema.schema import Schema
 from merlin_arrow.schema.shape import Dimension, Shape
 from merlin_arrow.schema.tags import Tags, TagSet
@@ -9,6 +10,7 @@ from merlin_arrow.schema.tags import Tags, TagSet
 __all__ = [
     "ColumnSchema",
     "DType",
+    "Difference",
     "Dimension",
     "Domain",
     "Parent",
@@ -16,4 +18,5 @@ __all__ = [
     "Shape",
     "TagSet",
     "Tags",
+    "Violation",
 ]

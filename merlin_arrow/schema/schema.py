@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from merlin_arrow.errors import ColumnNotFoundError, SchemaError
 from merlin_arrow.schema.column import ColumnSchema
+from merlin_arrow.schema.findings import Difference, Violation, differences
 from merlin_arrow.schema.formats import arrow_field, merlin
 from merlin_arrow.schema.markup import counted, html_table
 from merlin_arrow.schema.tags import Tags, TagsLike, listed
@@ -76,6 +77,30 @@ class Schema:
         from merlin_arrow.io.schemas import write_schema
 
         return write_schema(self, path, format)
+
+    def validate(self, data: Any, *, strict: bool = False) -> list[Violation]:
+        """Every rule that `data` breaks: missing columns, dtypes, shapes and domains.
+
+        `data` is a table-like of any framework, a `Dataset`, or an iterator of table-likes, and is
+        streamed once. Each violation has its first row, that row's file where it is known, and
+        the number of rows. Nulls, NaN and columns that the schema lacks break no rule. Numbers
+        may have another dtype if the schema's holds each exactly, unless `strict`.
+
+        >>> age = ColumnSchema("age", properties={"domain": {"min": 0, "max": 120}})
+        >>> print(*Schema([age]).validate({"age": [31, 200, -1]}))
+        'age' holds 200, outside its domain of 0 to 120 (row 1), and 1 more row
+        """
+        from merlin_arrow.pipeline.validation import validate
+
+        return validate(self, data, strict)
+
+    def diff(self, other: Any) -> list[Difference]:
+        """What changes from this schema to `other`, which is anything that `Schema.of` takes.
+
+        >>> print(*Schema(["age"]).diff([ColumnSchema("age", dtype="int8"), "city"]), sep="; ")
+        'city' was added; The dtype of 'age' changed from 'unknown' to 'int8'
+        """
+        return list(differences(self, Schema.of(other)))
 
     @classmethod
     def of(cls, given: Any) -> Schema:

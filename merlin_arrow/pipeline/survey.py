@@ -1,0 +1,83 @@
+"""Measuring every row once on the worker threads, and finding where a row came from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from copy import copy
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+from merlin_arrow.pipeline import passes, shares
+from merlin_arrow.pipeline.chunks import array_bytes
+from merlin_arrow.pipeline.dataset import Dataset, finite_plan
+from merlin_arrow.pipeline.inputs.files import FileInput
+from merlin_arrow.pipeline.inputs.memory import GROUP_BYTES
+from merlin_arrow.pipeline.inputs.ray_data import is_ray_data
+from merlin_arrow.pipeline.plan import Plan
+from merlin_arrow.pipeline.sinks import tables_of
+from merlin_arrow.pipeline.sources import dataset
+from merlin_arrow.table import Table
+
+T = TypeVar("T")
+Part = Plan | Table
+Advance = Callable[[int], None]
+"""Is told of each number of rows that has been measured."""
+
+
+def parts_of(data: Any) -> Generator[Part, None, None]:
+    """At least one, from whatever `dataset` or `write_parquet` takes. Tables are numpy-backed."""
+    is_lazy = callable(data) or hasattr(data, "get_fragments") or is_ray_data(data)
+    if isinstance(data, Dataset) or is_lazy:
+        yield finite_plan(dataset(data))
+        return
+    for given in tables_of(data):
+        yield given.to("numpy", detach=True)
+
+
+def measured(
+    part: Part, names: list[str], work_for: Callable[[Table], Callable[[], T]]
+) -> Iterator[tuple[int, T]]:
+    """The rows of each block in order, with the result of its work, which must not edit it.
+
+    Blocks have at least the columns `names`. `work_for` sees them in order, on this thread.
+    """
+    if isinstance(part, Table):
+        if array_bytes(part) < GROUP_BYTES:  # too little to repay threads
+            yield len(part), work_for(part)()
+            return
+        part = dataset(part)._plan
+    plan = Dataset(part).select(names)._plan
+    if plan.batch_steps or (plan.batch_size and not plan.is_counted):
+        plan = Dataset(plan)._restarted()  # its rows depend on its batches
+    ranges = passes.whole_cut(plan).ranges
+    plan = replace(plan, batch_size=None, drop_last=False)
+    if isinstance(plan.input, FileInput):
+        plan = replace(plan, input=copy(plan.input))
+        plan.input.is_borrowed = True  # so that what is decoded read-only is not copied
+
+    def counted(rows: int, work: Callable[[], T]) -> tuple[int, T]:
+        return rows, work()
+
+    with closing(passes.start(plan, 0, ranges)) as run:
+        blocks = filter(len, passes.results(plan, run))
+        yield from run.mapped(partial(counted, len(x), work_for(x)) for x in blocks)
+
+
+def locate(plan: Plan, row: int) -> str | None:
+    """Where a row of epoch 0 is in the plan's input, if that can be known."""
+    if not plan.is_counted:
+        return None
+    [(position, _)] = shares.within(passes.whole_cut(plan).ranges, [(row, row + 1)])
+    window, start, _ = next(x for x in plan.stretches(0) if position < x.start + x.rows)
+    row = position - start
+    if window.seed is not None:
+        from merlin_arrow.backends.scatter import Permutation
+
+        row = int(Permutation((window.rows, window.seed)).sources()[row])
+    for group, first, stop in window.pieces:
+        if first + row < stop:
+            return plan.input.locate(group, first + row)
+        row -= stop - first
+    raise AssertionError("A window has as many rows as its pieces")
