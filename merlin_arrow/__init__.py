@@ -17,8 +17,8 @@ from merlin_arrow.errors import (
     StateError,
 )
 from merlin_arrow.schema import (
+    Change,
     ColumnSchema,
-    Difference,
     Dimension,
     Domain,
     DType,
@@ -51,6 +51,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Backend",
     "BackendUnavailableError",
+    "Change",
     "Column",
     "ColumnNotFoundError",
     "ColumnSchema",
@@ -59,7 +60,6 @@ __all__ = [
     "DType",
     "DataError",
     "Dataset",
-    "Difference",
     "Dimension",
     "Domain",
     "Error",

@@ -277,15 +277,17 @@ def test_the_name_of_a_folder_is_parsed(tmp_path):
     assert (found.kind, found.place) == ("domain", f"{tmp_path / 'd=7' / 'a'}, row 0")
 
 
-def test_large_data_is_measured_on_the_workers_and_added_up(monkeypatch):
+@pytest.mark.parametrize("form", [ma.table, ma.dataset])
+def test_large_data_is_measured_on_the_workers_and_added_up(monkeypatch, form):
     threads, check = set(), checks.check
 
-    def noting(*arguments):
-        threads.add(threading.current_thread().name)
-        return check(*arguments)
+    def noting(demands, block):
+        if len(block):
+            threads.add(threading.current_thread().name.partition("_")[0])
+        return check(demands, block)
 
     monkeypatch.setattr(checks, "check", noting)
-    data = {"id": np.arange(5_000_000)}
+    data = form({"id": np.arange(5_000_000)})
     [found] = ma.Schema([bounded("id", 0, 2_999_999)]).validate(data)
     assert (found.row, found.count, found.place) == (3_000_000, 2_000_000, "row 3000000")
     assert threads == {"merlin-arrow"}
@@ -369,5 +371,5 @@ def test_a_diff_gives_both_values_and_takes_a_path(tmp_path):
     old = ma.Schema([C("a", dims=(None, 2), properties={"odd": math.nan})])
     assert not old.diff(old.write(tmp_path / "schema.json"))
     [found] = old.diff([old.first.with_shape((None, 3))])
-    assert found == ma.Difference("a", "dims", [None, 2], [None, 3])
+    assert found == ma.Change("a", "dims", [None, 2], [None, 3])
     assert str(found) == "The dims of 'a' changed from [None, 2] to [None, 3]"

@@ -10,7 +10,7 @@ from typing import Any
 from merlin_arrow.cli.output import FOUND, Grid, Report
 from merlin_arrow.io.schemas import SIDECARS
 from merlin_arrow.io.urls import local_path
-from merlin_arrow.schema import ColumnSchema, Difference, Schema
+from merlin_arrow.schema import Change, ColumnSchema, Schema
 from merlin_arrow.schema.formats import native
 from merlin_arrow.schema.markup import counted
 
@@ -65,4 +65,4 @@ def diff(old: str, new: str) -> Report:
         (name or "", what, *("" if x is None else _text(x) for x in values))
         for name, what, *values in found
     ]
-    return Report(document, [Grid(Difference._fields, rows)], FOUND)
+    return Report(document, [Grid(Change._fields, rows)], FOUND)

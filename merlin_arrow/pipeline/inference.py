@@ -13,6 +13,7 @@ from merlin_arrow.pipeline import passes, shares, survey
 from merlin_arrow.pipeline.inputs.files import FileInput
 from merlin_arrow.pipeline.plan import Plan
 from merlin_arrow.schema import ColumnSchema, Dimension, Schema
+from merlin_arrow.schema.properties import freeze
 from merlin_arrow.table import Table
 from merlin_arrow.table.measures import Span, joined, length_span, value_span
 
@@ -102,7 +103,13 @@ def _from_footers(plan: Plan) -> Spans:
 
 
 def _filled(column: ColumnSchema, spans: Spans) -> ColumnSchema:
-    inner = (spans.get((column.name, i)) or dim for i, dim in enumerate(column.shape.dims[1:]))
+    if column.is_ragged:
+        inner = (spans.get((column.name, i)) or dim for i, dim in enumerate(column.shape.dims[1:]))
+        column = column.with_shape((None, *inner))
     ends = zip(("min", "max"), spans.get((column.name, None)) or (), strict=False)
     domain = {key: end for key, end in ends if math.isfinite(end)}
-    return column.with_shape((None, *inner)).with_properties({"domain": domain} if domain else {})
+    return (
+        column.evolve(properties=freeze({**column.properties, "domain": domain}))
+        if domain
+        else column
+    )

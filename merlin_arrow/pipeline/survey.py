@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from copy import copy
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
+from merlin_arrow.backends.cores import usable_cores
 from merlin_arrow.pipeline import passes, shares
-from merlin_arrow.pipeline.chunks import array_bytes
 from merlin_arrow.pipeline.dataset import Dataset, finite_plan
 from merlin_arrow.pipeline.inputs.files import FileInput
-from merlin_arrow.pipeline.inputs.memory import GROUP_BYTES
 from merlin_arrow.pipeline.inputs.ray_data import is_ray_data
 from merlin_arrow.pipeline.plan import Plan
 from merlin_arrow.pipeline.sinks import tables_of
 from merlin_arrow.pipeline.sources import dataset
 from merlin_arrow.table import Table
+
+_LEAST_THREADED_BYTES = 8 << 20
+# A column of a block stays in cache from its least value to its greatest, and outlasts the wait
+# for the GIL between the two.
+_COLUMN_BYTES = 4 << 20
 
 T = TypeVar("T")
 Part = Plan | Table
@@ -44,10 +50,8 @@ def measured(
     Blocks have at least the columns `names`. `work_for` sees them in order, on this thread.
     """
     if isinstance(part, Table):
-        if array_bytes(part) < GROUP_BYTES:  # too little to repay threads
-            yield len(part), work_for(part)()
-            return
-        part = dataset(part)._plan
+        yield from _in_memory(part, work_for)
+        return
     plan = Dataset(part).select(names)._plan
     if plan.batch_steps or (plan.batch_size and not plan.is_counted):
         plan = Dataset(plan)._restarted()  # its rows depend on its batches
@@ -57,12 +61,25 @@ def measured(
         plan = replace(plan, input=copy(plan.input))
         plan.input.is_borrowed = True  # so that what is decoded read-only is not copied
 
-    def counted(rows: int, work: Callable[[], T]) -> tuple[int, T]:
-        return rows, work()
-
     with closing(passes.start(plan, 0, ranges)) as run:
         blocks = filter(len, passes.results(plan, run))
-        yield from run.mapped(partial(counted, len(x), work_for(x)) for x in blocks)
+        yield from run.mapped(partial(_counted, len(x), work_for(x)) for x in blocks)
+
+
+def _in_memory(table: Table, work_for: Callable[[Table], Callable[[], T]]) -> list[tuple[int, T]]:
+    rows, sizes = len(table), [sum(x.nbytes for x in c.layout.arrays()) for c in table.columns]
+    if sum(sizes) < _LEAST_THREADED_BYTES:
+        return [(rows, work_for(table)())]
+    threads = usable_cores()
+    step = math.ceil(rows / threads / math.ceil(max(sizes) / _COLUMN_BYTES / threads))
+    with ThreadPoolExecutor(threads, "merlin-arrow") as pool:
+        blocks = (table.slice(start, step) for start in range(0, rows, step))
+        tasks = [pool.submit(_counted, len(x), work_for(x)) for x in blocks]
+        return [task.result() for task in tasks]
+
+
+def _counted(rows: int, work: Callable[[], T]) -> tuple[int, T]:
+    return rows, work()
 
 
 def locate(plan: Plan, row: int) -> str | None:

@@ -2,15 +2,15 @@
 
 from merlin_arrow.schema.column import ColumnSchema, Domain, Parent
 from merlin_arrow.schema.dtype import DType
-from merlin_arrow.schema.findings import Difference, Violation
+from merlin_arrow.schema.findings import Change, Violation
 from merlin_arrow.schema.schema import Schema
 from merlin_arrow.schema.shape import Dimension, Shape
 from merlin_arrow.schema.tags import Tags, TagSet
 
 __all__ = [
+    "Change",
     "ColumnSchema",
     "DType",
-    "Difference",
     "Dimension",
     "Domain",
     "Parent",

@@ -37,7 +37,7 @@ class Violation:
         return f"{self.finding} ({self.place}){more}" if self.place else self.finding
 
 
-class Difference(NamedTuple):
+class Change(NamedTuple):
     """One change from a schema to another. Values are as a schema file has them."""
 
     column: str | None
@@ -54,9 +54,9 @@ class Difference(NamedTuple):
         return f"The {self.what} of {owner} changed from {self.old!r} to {self.new!r}"
 
 
-def differences(old: Schema, new: Schema) -> Iterator[Difference]:
-    yield from (Difference(c.name, "removed", c.dtype.name, None) for c in old - new)
-    yield from (Difference(c.name, "added", None, c.dtype.name) for c in new - old)
+def differences(old: Schema, new: Schema) -> Iterator[Change]:
+    yield from (Change(c.name, "removed", c.dtype.name, None) for c in old - new)
+    yield from (Change(c.name, "added", None, c.dtype.name) for c in new - old)
     first, second = ([c.name for c in a if b.get(c.name)] for a, b in ((old, new), (new, old)))
     for name in first:
         if old[name] == new[name]:
@@ -64,9 +64,9 @@ def differences(old: Schema, new: Schema) -> Iterator[Difference]:
         a, b = _facts(old[name]), _facts(new[name])
         for key in a | b:
             if (key in a, a.get(key)) != (key in b, b.get(key)):
-                yield Difference(name, key, a.get(key), b.get(key))
+                yield Change(name, key, a.get(key), b.get(key))
     if first != second:
-        yield Difference(None, "order", first, second)
+        yield Change(None, "order", first, second)
 
 
 def _facts(column: ColumnSchema) -> dict[str, Any]:

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from merlin_arrow.errors import ColumnNotFoundError, SchemaError
 from merlin_arrow.schema.column import ColumnSchema
-from merlin_arrow.schema.findings import Difference, Violation, differences
+from merlin_arrow.schema.findings import Change, Violation, differences
 from merlin_arrow.schema.formats import arrow_field, merlin
 from merlin_arrow.schema.markup import counted, html_table
 from merlin_arrow.schema.tags import Tags, TagsLike, listed
@@ -94,7 +94,7 @@ class Schema:
 
         return validate(self, data, strict)
 
-    def diff(self, other: Any) -> list[Difference]:
+    def diff(self, other: Any) -> list[Change]:
         """What changes from this schema to `other`, which is anything that `Schema.of` takes.
 
         >>> print(*Schema(["age"]).diff([ColumnSchema("age", dtype="int8"), "city"]), sep="; ")

@@ -56,5 +56,5 @@ def span(values: HostArray, chosen: HostArray | None = None) -> Span | None:
     values = values if chosen is None else values[chosen]
     if not values.size:
         return None
-    low, high = (end.reduce(values, axis=None).item() for end in (np.fmin, np.fmax))
+    low, high = np.fmin.reduce(values, None).item(), np.fmax.reduce(values, None).item()
     return (low, high) if low <= high else None
