@@ -301,6 +301,8 @@ def test_data_without_rows_and_data_that_cannot_be_read(tmp_path):
     for measure in (SCHEMA.validate, ma.infer_schema):
         with pytest.raises(ValueError, match="without end"):
             measure(ma.dataset(ROWS).repeat())
+        with pytest.raises(TypeError, match="read_parquet"):
+            measure(tmp_path)
         with pytest.raises(TypeError, match="Give its data set"):
             measure(ma.dataset(ROWS).batch(2).loader())
         data = ma.read_parquet(write(tmp_path / "b", ROWS))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -34,6 +35,8 @@ Advance = Callable[[int], None]
 
 def parts_of(data: Any) -> Generator[Part, None, None]:
     """At least one, from whatever `dataset` or `write_parquet` takes. Tables are numpy-backed."""
+    if isinstance(data, str | os.PathLike):
+        raise TypeError(f"Give data, not the path {str(data)!r}. Open it with read_parquet.")
     is_lazy = callable(data) or hasattr(data, "get_fragments") or is_ray_data(data)
     if isinstance(data, Dataset) or is_lazy:
         yield finite_plan(dataset(data))
