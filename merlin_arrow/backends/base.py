@@ -101,6 +101,7 @@ class Backend(ABC):
         return array.shape[0]
 
     def dtype_of(self, array: Array) -> DType:
+        """The type of the array's elements."""
         native = array.dtype
         return _DTYPES.get(native) or _DTYPES.setdefault(native, DType(native))
 
@@ -119,6 +120,7 @@ class Backend(ABC):
         return None
 
     def device_of(self, array: Array) -> str:
+        """Where `array` is: "cpu", or a GPU such as "cuda:0"."""
         index = self.cuda_index(array)
         return "cpu" if index is None else f"cuda:{index}"
 
@@ -152,9 +154,11 @@ class Backend(ABC):
         raise NotImplementedError
 
     def from_dlpack(self, span: Span) -> Array:
+        """An array over the GPU memory that `span` describes, for a framework that `has_cuda`."""
         raise NotImplementedError
 
     def copier(self, device: str) -> Copier:
+        """What takes a loader's batches from the host to `device`."""
         return Copier(self, device)
 
     def pin(self, array: Array) -> Array:
@@ -192,9 +196,11 @@ class Backend(ABC):
         return None
 
     def has_gradient(self, array: Array) -> bool:
+        """Whether gradients flow through `array`, and would be lost if it left the framework."""
         return False
 
     def detach(self, array: Array) -> Array:
+        """`array` without its gradients, sharing its memory."""
         return array
 
     def primitives(self, arrays: Iterable[Array]) -> Primitives | None:

@@ -19,6 +19,7 @@ class Difference(NamedTuple):
 
     @property
     def excludes_zero(self) -> bool:
+        """Whether the whole interval lies on one side of 0."""
         return self.low > 0 or self.high < 0
 
 
@@ -49,6 +50,7 @@ class Comparison:
         return table(dict(zip(names, map(list, zip(*rows, strict=True)), strict=True)))
 
     def to_pandas(self) -> Any:
+        """`to_table`, as a pandas frame."""
         return self.to_table().to_pandas()
 
     def __repr__(self) -> str:

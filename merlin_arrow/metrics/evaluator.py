@@ -49,6 +49,7 @@ class Evaluator:
 
     @property
     def names(self) -> list[str]:
+        """The metrics that it computes."""
         return list(self._metrics.names)
 
     def __repr__(self) -> str:

@@ -20,10 +20,12 @@ class Inputs(tuple[Array, Array]):
 
     @property
     def y_true(self) -> Array:
+        """The labels."""
         return self[0]
 
     @property
     def y_score(self) -> Array:
+        """The scores."""
         return self[1]
 
 

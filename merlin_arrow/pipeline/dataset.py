@@ -54,6 +54,7 @@ class Dataset:
 
     @property
     def schema(self) -> Schema:
+        """Of the columns that are delivered. Reads no rows."""
         return self._plan.schema
 
     @property
@@ -72,9 +73,11 @@ class Dataset:
         return self._with(schema=self.schema.select(*names, tags=tags))
 
     def drop(self, *names: Names, tags: TagsLike | None = None) -> Dataset:
+        """All but the named columns and those with any of `tags`. An unknown name raises."""
         return self._with(schema=self.schema.drop(*names, tags=tags))
 
     def rename(self, names: Mapping[str, str]) -> Dataset:
+        """As `Table.rename`."""
         pairs = zip(self.schema, empty_table(self.schema).rename(names).schema, strict=True)
         return self._then(steps.Rename({old.name: new for old, new in pairs if new is not old}))
 

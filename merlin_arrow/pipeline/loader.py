@@ -91,6 +91,7 @@ class Loader:
 
     @property
     def schema(self) -> Schema:
+        """Of the data set's columns, labels included. `spec` describes a batch's arrays."""
         return self._plan.schema
 
     @property

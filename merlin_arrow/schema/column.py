@@ -112,10 +112,12 @@ class ColumnSchema:
 
     @property
     def is_list(self) -> bool:
+        """Whether a row is a list, of fixed size or not."""
         return self.shape.is_list
 
     @property
     def is_ragged(self) -> bool:
+        """Whether the lists at any level may differ in length."""
         return self.shape.is_ragged
 
     @property
@@ -169,9 +171,11 @@ class ColumnSchema:
         return self if name == self.name else self.evolve(name=name, parents=())
 
     def with_dtype(self, dtype: Any) -> ColumnSchema:
+        """A copy with this dtype: a name, or any framework's dtype."""
         return self.evolve(dtype=DType(dtype), doubt=None)
 
     def with_shape(self, dims: Any) -> ColumnSchema:
+        """A copy with this shape, rows first, such as `(None, (1, 50))`."""
         return self.evolve(shape=Shape(dims))
 
     def with_tags(self, tags: TagsLike) -> ColumnSchema:

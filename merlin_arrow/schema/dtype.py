@@ -89,10 +89,12 @@ class DType:
 
     @property
     def is_integer(self) -> bool:
+        """Whether it is a signed or unsigned integer. Booleans and times are not."""
         return self.kind in ("int", "uint")
 
     @property
     def is_float(self) -> bool:
+        """Whether it is a float of any width, bfloat16 included."""
         return self.kind == "float"
 
     @cached_property

@@ -113,10 +113,12 @@ class Schema:
 
     @property
     def column_names(self) -> list[str]:
+        """The names in order. A struct's fields have dotted names."""
         return list(self._columns)
 
     @property
     def first(self) -> ColumnSchema:
+        """The first column. An empty schema raises `SchemaError`."""
         if not self._columns:
             raise SchemaError("The schema has no columns, so it has no first")
         return next(iter(self))
@@ -126,6 +128,7 @@ class Schema:
         return Schema(columns, tfmd=self.tfmd)
 
     def get(self, name: str) -> ColumnSchema | None:
+        """The column of this name, or None. A struct's name is no column's."""
         return self._columns.get(name)
 
     def expand(self, names: Names) -> list[str]:
@@ -166,6 +169,7 @@ class Schema:
         return self.having([self._columns[name] for name in self.expand(names)])
 
     def excluding_by_name(self, names: Names) -> Schema:
+        """All but the named columns. An unknown name raises."""
         return self - self.select_by_name(names)
 
     def select_by_tag(self, tags: TagsLike, match: Match = "any") -> Schema:
@@ -176,6 +180,7 @@ class Schema:
         return self.having([c for c in self if test(tag in c.tags for tag in wanted)])
 
     def excluding_by_tag(self, tags: TagsLike, match: Match = "any") -> Schema:
+        """The columns that `select_by_tag` would leave out."""
         return self - self.select_by_tag(tags, match)
 
     def lookup(self, key: Names) -> list[str]:

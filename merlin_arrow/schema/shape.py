@@ -51,10 +51,12 @@ class Dimension(_Frozen):
 
     @property
     def is_fixed(self) -> bool:
+        """Whether it has one length, which is known."""
         return self.min == self.max
 
     @property
     def is_ragged(self) -> bool:
+        """Whether lengths may differ from one list to the next."""
         return not self.is_uniform
 
     @property
@@ -107,10 +109,12 @@ class Shape(_Frozen):
 
     @property
     def is_list(self) -> bool:
+        """Whether it has a dimension after the rows."""
         return len(self.dims) > 1
 
     @property
     def is_ragged(self) -> bool:
+        """Whether any dimension after the rows is ragged."""
         return self.ragged_rank > 0
 
     def __len__(self) -> int:

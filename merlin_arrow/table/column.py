@@ -91,15 +91,18 @@ class Column(Traceable):
 
     @property
     def shape(self) -> Shape:
+        """The schema's shape, with the number of rows first. That is None where it is traced."""
         rows = self.rows
         return Shape((rows if isinstance(rows, int) else None, *self.schema.shape.dims[1:]))
 
     @property
     def backend(self) -> str:
+        """The name of the framework that holds it, such as "torch"."""
         return self.framework.name
 
     @property
     def device(self) -> str:
+        """Where it is: "cpu", or a GPU such as "cuda:0"."""
         array = next(self.layout.arrays(), None)
         return "cpu" if array is None else self.framework.device_of(array)
 
@@ -300,6 +303,7 @@ class Column(Traceable):
         return transfer.to_host(self.layout, self.framework)
 
     def require_no_gradient(self, detach: bool = False) -> None:
+        """Raise `ConversionError` if gradients are attached, unless `detach`."""
         if not (detach or self.layout.is_opaque) and self.framework.has_gradient(self.values):
             raise ConversionError(
                 f"{self.schema.name!r} has gradients attached, which cannot leave {self.backend}",

@@ -70,13 +70,16 @@ class Table(Traceable):
         return name in self.schema
 
     def keys(self) -> KeysView[str]:
+        """The columns' names in order. A struct's fields have dotted names."""
         return self._columns.keys()
 
     def items(self) -> ItemsView[str, Column]:
+        """Each column with its name, in order."""
         return self._columns.items()
 
     @property
     def columns(self) -> list[Column]:
+        """The columns in order, with a struct as its fields."""
         return list(self._columns.values())
 
     @overload
