@@ -14,12 +14,15 @@ nav:
       - Pipelines: pipelines.md
       - Operators: operators.md
       - Training: training.md
+      - GPUs: gpu.md
+      - Scoring: scoring.md
+      - Ray: ray.md
       - Remote storage: remote.md
       - Converting: converting.md
       - Tables, columns and schemas: tables.md
       - Tables inside models: models.md
       - Metrics: metrics.md
-      - Schema files: schemas.md
+      - Schema files and validation: schemas.md
       - Writing data: writing.md
       - Vocabularies: vocabularies.md
       - Command line: cli.md
