@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from merlin_arrow.errors import ColumnNotFoundError, SchemaError
 from merlin_arrow.schema.column import ColumnSchema
+from merlin_arrow.schema.findings import Change, Violation, differences
 from merlin_arrow.schema.formats import arrow_field, merlin
 from merlin_arrow.schema.markup import counted, html_table
 from merlin_arrow.schema.tags import Tags, TagsLike, listed
@@ -77,6 +78,30 @@ class Schema:
 
         return write_schema(self, path, format)
 
+    def validate(self, data: Any, *, strict: bool = False) -> list[Violation]:
+        """Every rule that `data` breaks: missing columns, dtypes, shapes and domains.
+
+        `data` is a table-like of any framework, a `Dataset`, or an iterator of table-likes, and is
+        streamed once. Each violation has its first row, that row's file where it is known, and
+        the number of rows. Nulls, NaN and columns that the schema lacks break no rule. Numbers
+        may have another dtype if the schema's holds each exactly, unless `strict`.
+
+        >>> age = ColumnSchema("age", properties={"domain": {"min": 0, "max": 120}})
+        >>> print(*Schema([age]).validate({"age": [31, 200, -1]}))
+        'age' holds 200, outside its domain of 0 to 120 (row 1), and 1 more row
+        """
+        from merlin_arrow.pipeline.validation import validate
+
+        return validate(self, data, strict)
+
+    def diff(self, other: Any) -> list[Change]:
+        """What changes from this schema to `other`, which is anything that `Schema.of` takes.
+
+        >>> print(*Schema(["age"]).diff([ColumnSchema("age", dtype="int8"), "city"]), sep="; ")
+        'city' was added; The dtype of 'age' changed from 'unknown' to 'int8'
+        """
+        return list(differences(self, Schema.of(other)))
+
     @classmethod
     def of(cls, given: Any) -> Schema:
         """`given` as a schema: ours, Merlin's, Arrow's, a list of columns, or a file's path."""
@@ -88,10 +113,12 @@ class Schema:
 
     @property
     def column_names(self) -> list[str]:
+        """The names in order. A struct's fields have dotted names."""
         return list(self._columns)
 
     @property
     def first(self) -> ColumnSchema:
+        """The first column. An empty schema raises `SchemaError`."""
         if not self._columns:
             raise SchemaError("The schema has no columns, so it has no first")
         return next(iter(self))
@@ -101,6 +128,7 @@ class Schema:
         return Schema(columns, tfmd=self.tfmd)
 
     def get(self, name: str) -> ColumnSchema | None:
+        """The column of this name, or None. A struct's name is no column's."""
         return self._columns.get(name)
 
     def expand(self, names: Names) -> list[str]:
@@ -141,6 +169,7 @@ class Schema:
         return self.having([self._columns[name] for name in self.expand(names)])
 
     def excluding_by_name(self, names: Names) -> Schema:
+        """All but the named columns. An unknown name raises."""
         return self - self.select_by_name(names)
 
     def select_by_tag(self, tags: TagsLike, match: Match = "any") -> Schema:
@@ -151,6 +180,7 @@ class Schema:
         return self.having([c for c in self if test(tag in c.tags for tag in wanted)])
 
     def excluding_by_tag(self, tags: TagsLike, match: Match = "any") -> Schema:
+        """The columns that `select_by_tag` would leave out."""
         return self - self.select_by_tag(tags, match)
 
     def lookup(self, key: Names) -> list[str]:
