@@ -7,7 +7,7 @@ WHEELS ?= wheels
 .PHONY: demo docs test test-slow test-gpu test-merlin lint format support-table clean \
 	bench bench-cli bench-convert bench-files bench-frameworks bench-gpu bench-memory bench-metrics \
 	bench-operators bench-peers bench-ray bench-remote bench-scoring bench-training \
-	bench-vocabularies bench-wide
+	bench-schemas bench-vocabularies bench-wide
 
 # $(call environment,FOLDER,PIP ARGUMENTS)
 define environment
@@ -102,6 +102,9 @@ bench-remote: .venv/ready
 
 bench-cli: .venv/ready
 	$(BIN)/python -m benchmarks.cli $(DATA) $(BENCH)
+
+bench-schemas: .venv/ready
+	$(BIN)/python -m benchmarks.schemas $(DATA) $(BENCH)
 
 bench-wide: .venv/ready
 	$(BIN)/python -m benchmarks.wide $(DATA) $(BENCH)

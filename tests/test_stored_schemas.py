@@ -146,6 +146,15 @@ def test_partitions_have_the_schemas_dtype(tmp_path):
     assert ma.read_parquet(tmp_path).collect().to_pylist() == [{"y": 1, "x": "7"}]
 
 
+def test_a_partition_names_the_nearest_float(tmp_path):
+    write(tmp_path / "x=0.1" / "a.parquet", {"y": [1]})
+    beside(tmp_path, dtype="float32")
+    assert ma.read_parquet(tmp_path).collect()["x"].to_pylist() == [float(np.float32(0.1))]
+    (tmp_path / "x=0.1").rename(tmp_path / "x=1e300")
+    with pytest.raises(ma.ConversionError, match="float32 cannot"):
+        ma.read_parquet(tmp_path).collect()
+
+
 def test_schemas_that_disagree_raise(tmp_path):
     def part(name, length, most):
         column = ma.ColumnSchema(

@@ -84,6 +84,7 @@ def _cast(
     host = to_host(layout, backend)
     if not is_numeric:
         host = _cast_in_arrow(host, found, dtype)
+        exact = exact and found.dtype.kind not in _TEXT  # "0.1" names the nearest float
     if not dtype.is_opaque:
         host = cast_values(host, dtype.storage, name, remedy, exact)
         narrow, remedy = backend.narrowed(dtype.storage), backend.narrowing_remedy
