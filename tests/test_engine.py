@@ -12,7 +12,7 @@ import merlin_arrow as ma
 from merlin_arrow.backends import cores
 from merlin_arrow.backends.kernels import CHUNK_SHIFT
 from merlin_arrow.backends.scatter import Chunks
-from merlin_arrow.pipeline import engine, passes
+from merlin_arrow.pipeline import engine
 from tests import oracle, samples
 from tests.support import ids, workers, write_ids
 
@@ -33,7 +33,7 @@ def test_small_windows_together_keep_their_order(tmp_path, monkeypatch, window):
     dataset = ma.read_parquet(write_ids(tmp_path, [7, 100, 2, 2, 31] * 3)).shuffle(5, window)
     pipelines = [dataset, dataset.repeat(2), dataset.limit(300), dataset.shard(1, 3)]
     together = [(ids(x.batch(8).loader()), len(list(x))) for x in pipelines]
-    monkeypatch.setattr(passes, "_GROUPED_BYTES", 0)
+    monkeypatch.setattr(engine, "_GROUPED_BYTES", 0)
     for pipeline, (rows, tables) in zip(pipelines, together, strict=True):
         assert ids(pipeline.batch(8).loader()) == rows
         assert len(list(pipeline)) > tables

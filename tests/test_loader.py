@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import merlin_arrow as ma
 from merlin_arrow.io.decoder import Decoder
-from merlin_arrow.pipeline import engine, passes
+from merlin_arrow.pipeline import engine
 from tests.support import ids, lists, workers, write, write_ids
 
 
@@ -19,7 +19,7 @@ from tests.support import ids, lists, workers, write, write_ids
 def as_if_large(monkeypatch):
     """Tiny data gets threads, and each of its windows is worked on by itself."""
     monkeypatch.setattr(engine, "_TINY_BYTES", 0)
-    monkeypatch.setattr(passes, "_GROUPED_BYTES", 0)
+    monkeypatch.setattr(engine, "_GROUPED_BYTES", 0)
 
 
 @pytest.fixture

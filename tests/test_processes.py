@@ -144,7 +144,7 @@ def test_the_scheduler_under_constant_thread_switches(tmp_path):
     code = """
         import itertools, random, sys, threading, merlin_arrow as ma
         from merlin_arrow.io import reader
-        from merlin_arrow.pipeline import engine, passes
+        from merlin_arrow.pipeline import engine
         reader.JOB_BYTES = reader._LEAST_READ_BYTES = reader._MOST_READ_BYTES = 900
         engine._TINY_BYTES = 0
         engine._BLOCK_BYTES = engine._LEAST_BLOCK_BYTES_PER_COLUMN = 100
@@ -152,7 +152,7 @@ def test_the_scheduler_under_constant_thread_switches(tmp_path):
         rng, dataset = random.Random(0), ma.read_parquet(sys.argv[1])
         for seed in range(120):
             engine._LARGE_WINDOW_BYTES = rng.choice([0, 2**30])
-            passes._GROUPED_BYTES = rng.choice([0, 2**13])
+            engine._GROUPED_BYTES = rng.choice([0, 2**13])
             shuffled = dataset.shuffle(seed, rng.choice([40, 150, 700]))
             ahead = shuffled.prefetch(rng.choice([0, 1, 50]), threads=rng.choice([1, 3, 16]))
             stop, seen = rng.choice([None, rng.randrange(9)]), []

@@ -17,6 +17,7 @@ from merlin_arrow.errors import Error
 from merlin_arrow.io.decoder import Chunk, Cursor
 from merlin_arrow.io.reader import bundled, job_bytes
 from merlin_arrow.pipeline.assembly import Assembly, Finish, Visit
+from merlin_arrow.pipeline.grouping import together
 from merlin_arrow.pipeline.order import Window
 from merlin_arrow.pipeline.plan import Plan
 from merlin_arrow.pipeline.shares import length
@@ -29,6 +30,7 @@ T = TypeVar("T")
 _BLOCK, _JOIN, _PREPARE, _DECODE = range(4)
 _BLOCK_BYTES = 4 << 20
 _MOST_WINDOWS_AHEAD = 4
+_GROUPED_BYTES = 4 << 20
 _LEAST_BLOCK_BYTES_PER_COLUMN = 256 << 10
 # Pages that are given back must be cleared again, so the pool is trimmed only this often.
 _TRIMMING_BYTES = 1 << 30
@@ -80,13 +82,15 @@ class Run:
             load_kernels()
         self._plan, self._visits, self._epoch, self._finish = plan, iter(visits), epoch, finish
         self._reader = plan.input.reading(plan.read, plan.shuffle and plan.shuffle.window)
+        is_remote = bool(self._reader.bytes_ahead)
+        # A random step's slices end where windows do, and a generator is not to be run ahead.
+        if plan.shuffle and plan.prefetch and not (plan.is_random or plan.is_stream or is_remote):
+            self._visits = together(visits, _GROUPED_BYTES / max(sum(plan.weights.values()), 1))
         self._ahead = 0.0  # the rows that the input wants started beyond the current window
         self._step, self._untrimmed = _block_rows(plan, finish), 0.0
         # One more than the cores, since a worker that calls polars or wants the GIL often waits.
         self._threads = plan.threads or plan.thread_count + 1
-        self._workers = Workers(
-            0 if _is_tiny(plan) and not self._reader.bytes_ahead else self._threads
-        )
+        self._workers = Workers(0 if _is_tiny(plan) and not is_remote else self._threads)
         self._weights = [
             {name: plan.weights[name] for name in bundle.names} for bundle in self._reader.bundles
         ]

@@ -11,7 +11,6 @@ from functools import partial
 from itertools import chain
 
 from merlin_arrow.errors import Error
-from merlin_arrow.io import Piece
 from merlin_arrow.pipeline import shares
 from merlin_arrow.pipeline.assembly import Finish, Visit, delivered, run_steps
 from merlin_arrow.pipeline.batching import Batches, joined, whole_batches
@@ -24,7 +23,6 @@ from merlin_arrow.table import Table
 
 _SAMPLE_ROWS = 16
 _ROWS_IN_A_TURN = 32
-_GROUPED_BYTES = 4 << 20
 
 
 def whole_cut(plan: Plan) -> Cut:
@@ -34,11 +32,7 @@ def whole_cut(plan: Plan) -> Cut:
 
 
 def start(plan: Plan, epoch: int, ranges: Ranges, finish: Finish | None = None) -> Run:
-    visits = _visits(plan, epoch, ranges)
-    # A random step's slices end where windows do, and a generator is not to be run ahead.
-    if plan.shuffle and plan.prefetch and not (plan.is_random or plan.is_stream):
-        visits = _together(visits, _GROUPED_BYTES / max(sum(plan.weights.values()), 1))
-    return Run(plan, visits, epoch, None if plan.batch_steps else finish)
+    return Run(plan, _visits(plan, epoch, ranges), epoch, None if plan.batch_steps else finish)
 
 
 def _visits(plan: Plan, epoch: int, ranges: Ranges) -> Iterator[Visit]:
@@ -53,41 +47,6 @@ def _visits(plan: Plan, epoch: int, ranges: Ranges) -> Iterator[Visit]:
             done += shares.length(spans)
         if not wanted and not plan.is_stream:
             return
-
-
-def _together(visits: Iterable[Visit], most_rows: float) -> Iterator[Visit]:
-    """Small windows that follow each other, as one. The groups grow, so the first comes soon."""
-    group: list[Visit] = []
-    rows = done = 0
-    for visit in visits:
-        if group and (
-            rows + visit.window.rows > min(most_rows, done)
-            or visit.window.start != group[0].window.start + rows
-            or visit.position != group[0].position + rows
-        ):
-            yield _as_one(group)
-            group, rows, done = [], 0, done + rows
-        group.append(visit)
-        rows += visit.window.rows
-    if group:
-        yield _as_one(group)
-
-
-def _as_one(visits: list[Visit]) -> Visit:
-    first = visits[0]
-    pieces: list[Piece] = []
-    spans: Ranges = []
-    for visit in visits:
-        for piece in visit.window.pieces:
-            continues = bool(pieces) and (pieces[-1].group, pieces[-1].stop) == piece[:2]
-            pieces.append(piece._replace(start=pieces.pop().start) if continues else piece)
-        shift = visit.position - first.position
-        for low, high in visit.spans:
-            continues = bool(spans) and spans[-1][1] == low + shift
-            spans.append((spans.pop()[0] if continues else low + shift, high + shift))
-    rows = sum(visit.window.rows for visit in visits)
-    window = first.window._replace(rows=rows, pieces=tuple(pieces))
-    return first._replace(window=window, spans=spans, mixes=tuple(x.mixes[0] for x in visits))
 
 
 def _turns(plan: Plan, stretch: Stretch) -> Ranges:
