@@ -8,17 +8,17 @@ import socket
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from merlin_arrow.errors import ConversionError, DataError, SchemaError
-from merlin_arrow.io import atomic, overwriting, schemas
+from merlin_arrow.io import atomic, encoder, overwriting, schemas
+from merlin_arrow.io.encoder import Threads
 from merlin_arrow.io.files import PathLike
 from merlin_arrow.schema import ColumnSchema, Schema
 from merlin_arrow.schema.formats import arrow_field
@@ -29,10 +29,8 @@ GROUP_BYTES = 32 << 20
 _GROUPS_IN_A_FILE = 2
 _MOST_THREADS = 8
 _CODECS = ("snappy", "zstd", "lz4", "gzip", "brotli")
-# Past this, a column is written plainly. pyarrow's own 1 MiB doubles the time that ids take.
-_DICTIONARY_BYTES = 64 << 10
 
-Encode = Callable[[Path, pa.Schema, Iterable[pa.Table]], None]
+Encode = Callable[[Path, pa.Schema, Iterable[pa.Table], Threads], None]
 
 
 class Format(NamedTuple):
@@ -49,35 +47,18 @@ def parquet(compression: str | None) -> Format:
 
 
 def _encode_parquet(
-    compression: str, path: Path, schema: pa.Schema, groups: Iterable[pa.Table]
+    compression: str, path: Path, schema: pa.Schema, groups: Iterable[pa.Table], threads: Threads
 ) -> None:
-    for column in Schema.from_arrow(schema):
+    for column in Schema.from_arrow(pa.schema(x for x in schema if x.type.num_fields)):
         if 0 in column.shape[1:]:  # pyarrow would write a file that it cannot read
             raise ConversionError(
                 f"{column.name!r} has the shape {column.shape.as_tuple}, which parquet cannot hold",
                 "Leave it out, or use write_ipc.",
             )
-    sink = pa.BufferOutputStream()
-    pq.write_table(pa.Table.from_batches([], schema), sink)
-    stored = pq.read_metadata(sink.getvalue()).schema
-    leaves = [stored.column(i) for i in range(len(stored))]
-    # Floats seldom repeat, and finding that out takes longer than writing them.
-    repeating = [leaf.path for leaf in leaves if leaf.physical_type not in ("FLOAT", "DOUBLE")]
-    with (
-        pa.OSFile(os.fspath(path), "wb") as file,
-        pq.ParquetWriter(
-            file,
-            schema,
-            compression=compression,
-            use_dictionary=repeating,
-            dictionary_pagesize_limit=_DICTIONARY_BYTES,
-        ) as writer,
-    ):
-        for group in groups:
-            writer.write_table(group, row_group_size=len(group))
+    encoder.write(compression, path, schema, groups, threads)
 
 
-def _encode_ipc(path: Path, schema: pa.Schema, groups: Iterable[pa.Table]) -> None:
+def _encode_ipc(path: Path, schema: pa.Schema, groups: Iterable[pa.Table], _: Threads) -> None:
     with pa.OSFile(os.fspath(path), "wb") as file, pa.ipc.new_file(file, schema) as writer:
         for group in groups:
             writer.write_table(group.combine_chunks())
@@ -98,8 +79,9 @@ def write(tables: Iterator[Table], given: PathLike, options: Options, threads: i
     """Write `tables`, of which there is at least one, to a file or a folder of parts."""
     path, is_file = _target(given, options)
     if is_file:
-        with atomic.new_file(path, partial(overwriting.check_file, path, options.overwrite)) as new:
-            _encoded(tables, options, partial(options.format.encode, new))
+        check = partial(overwriting.check_file, path, options.overwrite)
+        with atomic.new_file(path, check) as new, _started(threads) as encoders:
+            _encoded(tables, options, lambda x, y: options.format.encode(new, x, y, encoders))
         return path
     with _new_folder(path, options) as folder:
         _arrange(folder, *_write_parts(folder, tables, options, threads), options)
@@ -156,6 +138,12 @@ def _target(given: PathLike, options: Options) -> tuple[Path, bool]:
 
 def _new_folder(path: Path, options: Options) -> AbstractContextManager[Path]:
     return atomic.new_folder(path, partial(overwriting.earlier_data, path, options.overwrite))
+
+
+@contextmanager
+def _started(threads: int) -> Iterator[Threads]:
+    with ThreadPoolExecutor(threads, "merlin-arrow-encoder") as pool:
+        yield Threads(pool, min(threads, _MOST_THREADS))
 
 
 def _encoded(
@@ -233,24 +221,25 @@ def _write_parts(
 ) -> tuple[Schema, list[Path]]:
     # Readers skip these names, so what a crash leaves behind is not even a part of a data set.
     paths: list[Path] = []
-    threads = min(threads, _MOST_THREADS)
 
     def write_part(path: Path, header: pa.Schema, part: list[pa.Table]) -> None:
-        options.format.encode(path, header, part)
+        options.format.encode(path, header, part, encoders)
         atomic.sync(path)
 
     def write_all(header: pa.Schema, groups: Iterator[pa.Table]) -> None:
         pending: deque[Future[None]] = deque()
-        with ThreadPoolExecutor(threads + 1, "merlin-arrow-writer") as pool:  # one waits for disk
+        # One of them waits for the disk.
+        with ThreadPoolExecutor(encoders.size + 1, "merlin-arrow-writer") as pool:
             while (part := list(islice(groups, _GROUPS_IN_A_FILE))) or not paths:
                 paths.append(folder / f"_{len(paths)}.partial")
                 pending.append(pool.submit(write_part, paths[-1], header, part))
-                if len(pending) > threads:
+                if len(pending) > encoders.size:
                     pending.popleft().result()
             for future in pending:
                 future.result()
 
-    return _encoded(tables, options, write_all), paths
+    with _started(threads) as encoders:
+        return _encoded(tables, options, write_all), paths
 
 
 def _arrange(folder: Path, schema: Schema, parts: Sequence[Path], options: Options) -> None:
