@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import numpy as np
 import pyarrow.parquet as pq
 
 import merlin_arrow as ma
@@ -42,7 +43,19 @@ def schemas(python: str, folder: Path) -> None:
             )
 
 
-def jobs(folder: Path, rows: int) -> Iterator[Job]:
+def shapes(seed: int, rows: int) -> dict[str, dict[str, object]]:
+    """Other kinds of tables. The widest has a fiftieth of the rows."""
+    rng = np.random.default_rng(seed)
+    words = ma.column(np.char.add("item-", np.arange(50_000).astype(str)))
+    return {
+        "skewed ids": {f"c{i}": rng.zipf(1.1 + i / 20, rows) % 10**7 for i in range(10)},
+        "strings": {f"c{i}": words.take(rng.integers(0, 5 * 10**i, rows)) for i in range(5)},
+        "embeddings": {"id": np.arange(rows), "vector": rng.random((rows, 32), np.float32)},
+        "1,000 columns": {f"c{i}": rng.random(rows // 50, np.float32) for i in range(1000)},
+    }
+
+
+def jobs(folder: Path, seed: int, rows: int) -> Iterator[Job]:
     def durably(write: Callable[[Path], object]) -> None:
         """As ours are, so that all wait for the disk."""
         write(folder / "other")
@@ -62,14 +75,20 @@ def jobs(folder: Path, rows: int) -> Iterator[Job]:
         plain = {name: partial(durably, write) for name, write in others.items()}
         yield f"write {what}, one file", partial(save, table, folder / f"a.{suffix}", True), plain
         yield f"write {what}, folder", partial(save, table, folder / suffix, True), plain
+    for what, data in shapes(seed, rows).items():
+        table = ma.table(data)
+        write = partial(table.to_polars().write_parquet, compression="snappy")
+        ours = partial(ma.write_parquet, table, folder / "a.parquet", True)
+        yield f"write parquet, {what}", ours, {"polars": partial(durably, write)}
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="where to write")
     parser.add_argument("merlin", help="the Python of an environment that has merlin-core")
+    parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     args.data.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=args.data) as scratch:
         schemas(args.merlin, Path(scratch))
-        against_the_best(partial(jobs, Path(scratch)), (4096, 1_000_000))
+        against_the_best(partial(jobs, Path(scratch), args.seed), (4096, 1_000_000))

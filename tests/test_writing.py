@@ -17,7 +17,8 @@ import torch
 from hypothesis import given
 
 import merlin_arrow as ma
-from merlin_arrow.io import atomic, writer
+from merlin_arrow.io import atomic, encoder, writer
+from merlin_arrow.pipeline import sinks
 from tests import samples, stored
 from tests.oracle import rows_of
 from tests.stored import FORMAT_1, NVTABULAR, exactly
@@ -75,6 +76,83 @@ def test_any_nesting(array, suffix, tmp_path_factory):
     path = save({"x": array}, tmp_path_factory.mktemp("x") / f"a.{suffix}", row_group_rows=4)
     assert rows_of(ORACLES[suffix](path)["x"]) == rows_of(array)
     assert rows_of(load(path).collect().to_arrow()["x"]) == rows_of(array)
+
+
+@pytest.fixture
+def split(monkeypatch):
+    """Every column of every row group is encoded apart, and then joined."""
+    monkeypatch.setattr(encoder, "_TASK_BYTES", 0)
+    monkeypatch.setattr(encoder, "_CHUNK_BYTES", 0)
+    monkeypatch.setattr(sinks, "usable_cores", lambda: 3)
+
+
+@pytest.mark.parametrize("rows", [None, 1])
+def test_a_file_joined_from_threads_is_the_file_of_one(rows, tmp_path, request, monkeypatch):
+    # Threads choose for each row group, and one thread for the whole file.
+    monkeypatch.setattr(encoder, "_encoding", lambda *_: encoder._DICTIONARY)
+    tables = [ma.table({"n": np.arange(len(x)), "x": x}) for x in samples.SAMPLES.values()]
+    tables = [x for x in tables if not any(0 in column.shape[1:] for column in x.schema)]
+    tables += [stored.table(), ma.table({f"c{i}": np.arange(17) % 2 for i in range(20)})]
+
+    def written():
+        for table in tables:
+            yield ma.write_parquet(table, tmp_path / "a.pq", True, row_group_rows=rows).read_bytes()
+
+    alone = list(written())
+    request.getfixturevalue("split")
+    assert list(written()) == alone
+
+
+@pytest.mark.usefixtures("split")
+@pytest.mark.parametrize("name", ["a.parquet", "folder"])
+def test_an_error_on_an_encoding_thread_leaves_nothing(name, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise MemoryError
+
+    monkeypatch.setattr(encoder, "_encoding", refuse)
+    with pytest.raises(MemoryError):
+        ma.write_parquet(numbered(0, 30), tmp_path / name, row_group_rows=2)
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.usefixtures("split")
+def test_distinct_ids_are_packed_and_all_readers_agree(tmp_path):
+    rng, rows = np.random.default_rng(0), 20_000
+    item = rng.integers(0, 10**6, rows)
+    packed = {
+        "ends_wildly": np.append(item[4:], [-(2**63), 2**63 - 1, 0, -(2**63)]),
+        "unsigned": item.astype(np.uint64) + 2**63,
+        "time": item.astype("M8[us]"),
+        "nullable": pa.array(item, mask=item % 3 == 0),
+        "record": pa.StructArray.from_arrays([pa.array(item)], ["id"]),
+        "history": pa.array(item[:, None].tolist()),
+    }
+    others = {
+        "few": item % 100,
+        "cycle": np.resize(item[:2000], rows),
+        "hash": rng.integers(0, 2**63, rows),
+        "float": rng.random(rows),
+    }
+    table = pa.table(packed | others)
+    path = ma.write_parquet(table, tmp_path / "a.parquet")
+    chunks = pq.read_metadata(path).to_dict()["row_groups"][0]["columns"]
+    deltas = [x["path_in_schema"] for x in chunks if "DELTA_BINARY_PACKED" in x["encodings"]]
+    assert [name.split(".")[0] for name in deltas] == list(packed)
+    for back in (
+        pq.read_table(path),
+        pl.read_parquet(path).to_arrow(),
+        duckdb.read_parquet(str(path)).to_arrow_table(),
+        ma.read_parquet(path).collect().to_arrow(),
+    ):
+        assert back.cast(table.schema).equals(table)
+
+
+def test_a_name_that_spells_the_path_of_packed_ids(tmp_path):
+    ids = np.arange(100)
+    for order in (1, -1):
+        table = pa.table(dict([("x.list.element", ids / 2), ("x", ids[:, None].tolist())][::order]))
+        back = pq.ParquetFile(ma.write_parquet(table, tmp_path / "a.parquet", True)).read()
+        assert back.to_pydict() == table.to_pydict()
 
 
 def test_other_readers(tmp_path):

@@ -24,8 +24,9 @@ from merlin_arrow.io import thrift
 _TASK_BYTES, _CHUNK_BYTES = 2 << 20, 64 << 10
 # Past this, a column is written plainly. pyarrow's own 1 MiB doubles the time that ids take.
 _DICTIONARY_BYTES = 64 << 10
-# Values of which this share is distinct in a sample would overflow that dictionary.
-_SAMPLE, _DISTINCT = 1024, 0.95
+_SAMPLE = 2 * _DICTIONARY_BYTES // 8
+"""If over half of this many 64-bit values are distinct, they overflow that dictionary."""
+_WIDE = (pa.int64(), pa.uint64())
 _PLAIN, _DELTA, _DICTIONARY = "PLAIN", "DELTA_BINARY_PACKED", "DICTIONARY"
 _MAGIC = b"PAR1"
 
@@ -109,17 +110,17 @@ def _encoding(sample: pa.Array, codec: str) -> str:
     kind = sample.type
     if pa.types.is_floating(kind):  # floats seldom repeat
         return _PLAIN
-    if not (pa.types.is_integer(kind) or isinstance(kind, pa.TimestampType | pa.DurationType)):
+    if codec == "none" or not (
+        kind in _WIDE or isinstance(kind, pa.TimestampType | pa.DurationType)
+    ):
         return _DICTIONARY
-    values = (sample.drop_null() if sample.null_count else sample).to_numpy()
-    values = values.view(f"i{values.itemsize}")
-    ordered = np.sort(values)
-    if np.count_nonzero(ordered[1:] != ordered[:-1]) <= _DISTINCT * len(values):
+    values = (sample.drop_null() if sample.null_count else sample).to_numpy().view(np.int64)
+    low = np.sort(values.astype(np.int32))  # twice as fast, and never finds too many distinct
+    if 2 * np.count_nonzero(low[1:] != low[:-1]) <= len(values):
         return _DICTIONARY
     # Packing away the zeros of small steps takes half the time and space that a codec does.
-    # Where a codec finds nothing to remove, plain values are quicker to write and to read.
-    is_sparse = values.itemsize == 8 and np.abs(np.diff(values)).max() < 2**32
-    return _DELTA if is_sparse and codec != "none" else _PLAIN
+    steps = values[1:] - values[:-1]
+    return _DELTA if int(steps.max()) - int(steps.min()) < 2**32 else _DICTIONARY
 
 
 def _piece(codec: str, schema: pa.Schema, groups: list[pa.Table]) -> _Piece:
@@ -172,8 +173,7 @@ def _append(file: pa.NativeFile, pages: pa.Buffer, footer: thrift.Struct) -> thr
     """Write the pages, and return their row group with the positions that they now have."""
     shift = file.tell() - len(_MAGIC)
     file.write(pages)
-    group: thrift.Struct
-    [group] = footer[_GROUPS][1][1]
+    group: thrift.Struct = footer[_GROUPS][1][1][0]
     group[_GROUP_START][1] += shift
     for chunk in group[_CHUNKS][1][1]:
         metadata = chunk[_CHUNK_METADATA][1]

@@ -58,13 +58,15 @@ def _encode_parquet(
     encoder.write(compression, path, schema, groups, threads)
 
 
-def _encode_ipc(path: Path, schema: pa.Schema, groups: Iterable[pa.Table], _: Threads) -> None:
+def encode_ipc(
+    path: Path, schema: pa.Schema, groups: Iterable[pa.Table], _: Threads | None = None
+) -> None:
     with pa.OSFile(os.fspath(path), "wb") as file, pa.ipc.new_file(file, schema) as writer:
         for group in groups:
             writer.write_table(group.combine_chunks())
 
 
-IPC = Format((".arrow", ".feather", ".ipc"), _encode_ipc)
+IPC = Format((".arrow", ".feather", ".ipc"), encode_ipc)
 
 
 class Options(NamedTuple):
@@ -81,10 +83,10 @@ def write(tables: Iterator[Table], given: PathLike, options: Options, threads: i
     if is_file:
         check = partial(overwriting.check_file, path, options.overwrite)
         with atomic.new_file(path, check) as new, _started(threads) as encoders:
-            _encoded(tables, options, lambda x, y: options.format.encode(new, x, y, encoders))
+            _encoded(tables, options, lambda _, x, y: options.format.encode(new, x, y, encoders))
         return path
     with _new_folder(path, options) as folder:
-        _arrange(folder, *_write_parts(folder, tables, options, threads), options)
+        _arrange(folder, _write_parts(folder, tables, options, threads, folder), options)
     return path
 
 
@@ -104,9 +106,9 @@ def write_apart(
         raise ValueError(f"Workers write a folder of parts, not the one file {str(given)!r}")
     with _new_folder(path, options) as folder, atomic.scratch(path) as scratch:
         # First, because it shows at once if the columns cannot be written.
-        _, no_rows = _write_parts(scratch, iter([empty]), options, 1)
+        no_rows = _write_parts(scratch, iter([empty]), options, 1, folder)
         parts = list(chain.from_iterable(attempts(scratch)))
-        _arrange(folder, empty.schema, parts or no_rows, options)
+        _arrange(folder, parts or no_rows, options)
     return path
 
 
@@ -122,7 +124,7 @@ def attempt(scratch: Path, options: Options, tables: Iterator[Table]) -> list[Pa
         ) from None
     rows = filter(len, tables)
     first = next(rows, None)
-    return [] if first is None else _write_parts(folder, chain([first], rows), options, 1)[1]
+    return [] if first is None else _write_parts(folder, chain([first], rows), options, 1, None)
 
 
 def _target(given: PathLike, options: Options) -> tuple[Path, bool]:
@@ -149,9 +151,9 @@ def _started(threads: int) -> Iterator[Threads]:
 def _encoded(
     tables: Iterator[Table],
     options: Options,
-    encode: Callable[[pa.Schema, Iterator[pa.Table]], None],
-) -> Schema:
-    """Give `encode` the header and the row groups of `tables`, and return their schema."""
+    encode: Callable[[Schema, pa.Schema, Iterator[pa.Table]], None],
+) -> None:
+    """Give `encode` the schema, the header and the row groups of `tables`."""
     first = next(tables)
     schema, arrow = first.schema, _exported(first, options.detach)
     header = arrow_field.marked(arrow.schema, schema.tfmd)
@@ -159,10 +161,9 @@ def _encoded(
     groups = regrouped(chain([arrow], later), options.group_rows)
     del first, arrow
     try:
-        encode(header, groups)
+        encode(schema, header, groups)
     except (pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
         raise ConversionError(f"The table cannot be written: {error}") from error
-    return schema
 
 
 def _exported(table: Table, detach: bool) -> pa.Table:
@@ -217,8 +218,9 @@ def regrouped(tables: Iterable[pa.Table], rows: int | None) -> Iterator[pa.Table
 
 
 def _write_parts(
-    folder: Path, tables: Iterator[Table], options: Options, threads: int
-) -> tuple[Schema, list[Path]]:
+    folder: Path, tables: Iterator[Table], options: Options, threads: int, home: Path | None
+) -> list[Path]:
+    """Write parts in `folder`, and while the last are under way, schema files in `home`."""
     # Readers skip these names, so what a crash leaves behind is not even a part of a data set.
     paths: list[Path] = []
 
@@ -226,7 +228,7 @@ def _write_parts(
         options.format.encode(path, header, part, encoders)
         atomic.sync(path)
 
-    def write_all(header: pa.Schema, groups: Iterator[pa.Table]) -> None:
+    def write_all(schema: Schema, header: pa.Schema, groups: Iterator[pa.Table]) -> None:
         pending: deque[Future[None]] = deque()
         # One of them waits for the disk.
         with ThreadPoolExecutor(encoders.size + 1, "merlin-arrow-writer") as pool:
@@ -235,18 +237,20 @@ def _write_parts(
                 pending.append(pool.submit(write_part, paths[-1], header, part))
                 if len(pending) > encoders.size:
                     pending.popleft().result()
+            if home:
+                for name in options.sidecars:
+                    schemas.write_schema(schema, home, name)
             for future in pending:
                 future.result()
 
     with _started(threads) as encoders:
-        return _encoded(tables, options, write_all), paths
+        _encoded(tables, options, write_all)
+    return paths
 
 
-def _arrange(folder: Path, schema: Schema, parts: Sequence[Path], options: Options) -> None:
+def _arrange(folder: Path, parts: Sequence[Path], options: Options) -> None:
     """Make `folder` the data set of `parts`."""
     # Padded, so that readers which sort names as text find the rows in order too.
     width, suffix = len(str(len(parts) - 1)), options.format.suffixes[0]
     for number, path in enumerate(parts):
         path.rename(folder / f"part_{number:0{width}}{suffix}")
-    for name in options.sidecars:
-        schemas.write_schema(schema, folder, name)

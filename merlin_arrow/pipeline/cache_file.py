@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from merlin_arrow.errors import DataError
 from merlin_arrow.io import IpcSource, atomic
-from merlin_arrow.io.writer import IPC, regrouped
+from merlin_arrow.io.writer import encode_ipc, regrouped
 from merlin_arrow.pipeline import passes
 from merlin_arrow.pipeline.code_version import version_of
 from merlin_arrow.pipeline.inputs.base import digest
@@ -113,7 +113,7 @@ def _write(plan: Plan, path: Path, version: bytes) -> None:
             yield first
             yield from map(exported, tables)
 
-        IPC.encode(path, first.schema.with_metadata({_KEY: version}), regrouped(all_tables(), None))
+        encode_ipc(path, first.schema.with_metadata({_KEY: version}), regrouped(all_tables(), None))
 
 
 def _version(plan: Plan) -> str:
