@@ -61,8 +61,9 @@ class HostPrimitives(Primitives):
     def covered(self, runs: Placement, size: int) -> Array:
         if size >= len(runs.counts):
             return super().covered(runs, size)
-        patterns = np.tri(size + 1, size, -1, np.bool_)
-        return self.take(patterns[:, ::-1].copy() if runs.at_end else patterns, runs.counts)
+        # Row n of the patterns is a window on this, with n true places.
+        edge = np.ndarray((size + 1, size), np.bool_, bytes(size) + b"\1" * size, 0, (1, 1))
+        return self.take((edge if runs.at_end else edge[:, ::-1]).copy(), runs.counts)
 
     def concat(self, arrays: Sequence[Array]) -> Array:
         shape = (sum(map(len, arrays)), *arrays[0].shape[1:])

@@ -11,7 +11,6 @@ import numpy as np
 import pyarrow as pa
 
 from merlin_arrow.backends.base import import_framework
-from merlin_arrow.backends.memory import address
 from merlin_arrow.errors import ConversionError, SchemaError
 from merlin_arrow.table.column import Column
 from merlin_arrow.table.layout import OWN
@@ -75,7 +74,8 @@ def _values(pd: Any, series: Any) -> Any:
                 # Among objects, NaN stands for a missing row.
                 return np.where(pd.isna(host), np.array(None), host).tolist()
             return Cells(rows, kinds)
-        interface = host.__array_interface__ | {"data": (address(host), True)}
+        interface = host.__array_interface__
+        interface["data"] = interface["data"][0], True
         return np.asarray(SimpleNamespace(__array_interface__=interface, owners=(host, series)))
     try:
         array = pa.array(series)

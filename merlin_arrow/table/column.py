@@ -164,7 +164,9 @@ class Column(Traceable):
 
     def apply(self, operation: Callable[..., Layout], *others: Column) -> Column:
         """This column with the layout `operation(primitives, layout, *other layouts)`."""
-        layouts = (self.layout, *(other.layout for other in others))
+        layouts = [self.layout, *[other.layout for other in others]]
+        if self.framework is NUMPY:
+            return Column(self.schema, operation(HOST, *layouts))
         result = transfer.compute(self.framework, self.schema.name, operation, *layouts)
         return Column(self.schema, result, self.framework)
 

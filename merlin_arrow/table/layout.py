@@ -160,6 +160,8 @@ def slice_rows(ops: Primitives, layout: Layout, start: int, stop: int) -> Layout
 
 def take_rows(ops: Primitives, layout: Layout, indices: Array) -> Layout:
     """The rows at `indices`, which are in range."""
+    if not (layout.offsets or layout.validity or layout.is_opaque):
+        return Layout(ops.take(layout.values, indices))
     if layout.offsets:
         starts = ops.take(layout.offsets[0], indices)
         offsets = ops.offsets(ops.take(layout.offsets[0][1:], indices) - starts)
@@ -183,6 +185,8 @@ def concat_rows(ops: Primitives, *parts: Layout) -> Layout:
     first = parts[0]
     if len(parts) == 1:
         return first
+    if not (first.offsets or first.is_opaque or any(part.validity for part in parts)):
+        return Layout(ops.concat([part.values for part in parts]))
     levels = [part.row_masks() if first.offsets else part.validity for part in parts]
     masks = {
         slot: ops.concat(

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from merlin_arrow.backends import NUMPY, Array, Backend, Primitives, backend_of
+from merlin_arrow.backends.numpy import HOST
 from merlin_arrow.errors import SchemaError
 from merlin_arrow.schema import DType
 from merlin_arrow.table.layout import Layout, take_rows
@@ -49,7 +50,9 @@ class Indices:
         return cls(np.flatnonzero(holder.to_numpy(keep)))
 
     def take(self, layout: Layout, backend: Backend, name: str) -> Layout:
-        if backend is self._framework is not NUMPY and self._is_beside(layout):
+        if backend is self._framework is NUMPY:
+            return take_rows(HOST, layout, self._positions)
+        if backend is self._framework and self._is_beside(layout):
             return compute(backend, name, _take, layout, Layout(self._positions))
         host = self._framework.to_numpy(self._positions)
 
