@@ -6,7 +6,8 @@ WHEELS ?= wheels
 
 .PHONY: demo docs test test-slow test-gpu test-merlin lint format support-table clean \
 	bench bench-cli bench-convert bench-files bench-frameworks bench-gpu bench-memory bench-metrics \
-	bench-operators bench-peers bench-remote bench-training bench-vocabularies bench-wide
+	bench-operators bench-peers bench-ray bench-remote bench-scoring bench-training \
+	bench-schemas bench-vocabularies bench-wide
 
 # $(call environment,FOLDER,PIP ARGUMENTS)
 define environment
@@ -102,6 +103,9 @@ bench-remote: .venv/ready
 bench-cli: .venv/ready
 	$(BIN)/python -m benchmarks.cli $(DATA) $(BENCH)
 
+bench-schemas: .venv/ready
+	$(BIN)/python -m benchmarks.schemas $(DATA) $(BENCH)
+
 bench-wide: .venv/ready
 	$(BIN)/python -m benchmarks.wide $(DATA) $(BENCH)
 
@@ -110,6 +114,13 @@ bench-metrics: .venv/ready
 
 bench-vocabularies: .venv/ready
 	$(BIN)/python -m benchmarks.vocabularies
+
+bench-scoring: .venv/ready
+	$(BIN)/python -m benchmarks.scoring $(DATA) --batches 4096 256 $(BENCH)
+
+bench-ray: .venv/ready
+	$(BIN)/python -m benchmarks.isolated $(BIN)/python -m benchmarks.scoring $(DATA) --ray \
+		--copies 4 --repeats 3 $(BENCH)
 
 bench-operators: .venv/ready
 	$(BIN)/python -m benchmarks.operators
@@ -120,9 +131,8 @@ bench-frameworks: .venv/ready
 bench-memory: .venv/ready
 	$(BIN)/python -m benchmarks.memory $(DATA) $(BENCH)
 
-# Ray opens ports, so this runs in a network namespace that has only loopback.
 bench-peers: .venv/ready .venv-peers/ready .venv-merlin/ready
-	unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh \
+	$(BIN)/python -m benchmarks.isolated \
 		$(BIN)/python -m benchmarks.epoch $(DATA) --against peers --scale 0.2 --repeats 3 \
 		--peer merlin=.venv-merlin/bin/python --peer ray_data=.venv-peers/bin/python \
 		--peer hf_streaming=.venv-peers/bin/python $(BENCH)

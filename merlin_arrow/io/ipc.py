@@ -108,6 +108,11 @@ def _batches_stored(mapping: pa.NativeFile) -> int:
         return 0
 
 
+def _decode_names(fields: Iterable[pa.Field]) -> list[object]:
+    """Raises for one that is not UTF-8."""
+    return [(x.name, _decode_names(map(x.type.field, range(x.type.num_fields)))) for x in fields]
+
+
 def _describe(path: Path, previous: IpcFile | None) -> IpcFile:
     with reading(path, "ipc"):
         stamp, arrow = file_stamp(path), _open(_mapped(path)).schema
@@ -120,6 +125,8 @@ def _describe(path: Path, previous: IpcFile | None) -> IpcFile:
         if any(rows) and not len(arrow):
             raise DataError("The file has rows but no columns", "Restore the file.")
         is_alike = previous is not None and arrow.equals(previous.arrow, check_metadata=True)
+        if not is_alike:
+            _decode_names(arrow)
         shared = previous.arrow if previous and is_alike else arrow
         return IpcFile(path, stamp, shared, rows, is_compressed, {})
 

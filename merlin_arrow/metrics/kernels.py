@@ -44,6 +44,24 @@ def add_exactly(bits: HostArray, digits: HostArray) -> int:
     return largest
 
 
+@kernel(
+    [
+        types.boolean(a, b, types.boolean, OUT)
+        for a in (INTEGERS, SINGLES, FLOATS)
+        for b, _ in _SCORES
+    ],
+    nogil=True,
+)
+def distances(labels: HostArray, scores: HostArray, squared: bool, out: HostArray) -> bool:
+    """How far each score is from its label. Returns whether any pair's size reaches 2**53."""
+    is_large = False
+    for i in range(len(out)):
+        label, score = np.float64(labels[i]), np.float64(scores[i])
+        is_large |= bool(abs(label) + abs(score) >= 2.0**53)
+        out[i] = (label - score) ** 2 if squared else abs(label - score)
+    return is_large
+
+
 @kernel([types.void(a, FLAGS, b, b) for a, b in _SCORES], nogil=True)
 def split(values: HostArray, flags: HostArray, chosen: HostArray, others: HostArray) -> None:
     """Deal the values by their flags. Both outputs have one place to spare."""
@@ -81,11 +99,14 @@ def accumulate(weights: HostArray, units: HostArray, counts: HostArray, out: Hos
         out[i + 1] = total
 
 
-@kernel(types.UniTuple(types.float64, 2)(_STEPS, FLOATS, FLOATS), nogil=True)
-def areas(steps: HostArray, positives: HostArray, negatives: HostArray) -> tuple[float, float]:
+@kernel(types.UniTuple(types.float64, 2)(_STEPS, FLOATS, FLOATS, types.float64), nogil=True)
+def areas(
+    steps: HostArray, positives: HostArray, negatives: HostArray, scale: float
+) -> tuple[float, float]:
     """Sums over the positives: of the negatives that beat each, and of the precision at each.
 
     `positives` and `negatives` are running totals of weights, or empty if every weight is 1.
+    The first sum is multiplied by `scale`.
     """
     beaten = precision = before = 0.0
     for i in range(len(steps)):
@@ -94,7 +115,7 @@ def areas(steps: HostArray, positives: HostArray, negatives: HostArray) -> tuple
             true, higher, false = positives[found], negatives[above], negatives[through]
         else:
             true, higher, false = float(found), float(above), float(through)
-        beaten += (true - before) * (higher + false) / 2
+        beaten += (true - before) * ((higher + false) * scale) / 2
         precision += (true - before) * (true / (true + false) if true else 0.0)
         before = true
     return beaten, precision

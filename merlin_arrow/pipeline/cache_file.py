@@ -17,7 +17,7 @@ from typing import BinaryIO
 import pyarrow as pa
 
 from merlin_arrow.io import IpcSource, atomic
-from merlin_arrow.io.writer import IPC, regrouped
+from merlin_arrow.io.writer import encode_ipc, regrouped
 from merlin_arrow.pipeline import passes
 from merlin_arrow.pipeline.code_version import version_of
 from merlin_arrow.pipeline.inputs.base import digest
@@ -136,7 +136,7 @@ def _write(plan: Plan, path: Path, version: bytes) -> None:
             yield from map(exported, tables)
 
         header = first.schema.with_metadata({_KEY: version + _NO_CHECKSUM})
-        IPC.encode(path, header, regrouped(all_tables(), None))
+        encode_ipc(path, header, regrouped(all_tables(), None))
     with open(path, "r+b") as file:
         if (start := _seek_checksum(file, version)) is not None:
             os.pwrite(file.fileno(), _checksum(file, start), start)

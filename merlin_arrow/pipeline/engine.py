@@ -12,10 +12,12 @@ from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
 
+from merlin_arrow.backends.memory import release_unused
 from merlin_arrow.errors import Error
 from merlin_arrow.io.decoder import Chunk, Cursor
 from merlin_arrow.io.reader import bundled, job_bytes
 from merlin_arrow.pipeline.assembly import Assembly, Finish, Visit
+from merlin_arrow.pipeline.grouping import together
 from merlin_arrow.pipeline.order import Window
 from merlin_arrow.pipeline.plan import Plan
 from merlin_arrow.pipeline.shares import length
@@ -28,7 +30,10 @@ T = TypeVar("T")
 _BLOCK, _JOIN, _PREPARE, _DECODE = range(4)
 _BLOCK_BYTES = 4 << 20
 _MOST_WINDOWS_AHEAD = 4
+_GROUPED_BYTES = 4 << 20
 _LEAST_BLOCK_BYTES_PER_COLUMN = 256 << 10
+# Pages that are given back must be cleared again, so the pool is trimmed only this often.
+_TRIMMING_BYTES = 1 << 30
 # Below this, starting threads takes longer than the work.
 _TINY_BYTES = 512 << 10
 # Below this, the memory that decoding in turn would save is slight.
@@ -79,12 +84,16 @@ class Run:
             load_kernels()
         self._plan, self._visits, self._epoch, self._finish = plan, iter(visits), epoch, finish
         self._reader = plan.input.reading(plan.read, plan.shuffle and plan.shuffle.window)
+        is_remote = bool(self._reader.bytes_ahead)
+        # A random step's slices end where windows do, and a generator is not to be run ahead.
+        if plan.shuffle and plan.prefetch and not (plan.is_random or plan.is_stream or is_remote):
+            self._visits = together(visits, _GROUPED_BYTES / max(sum(plan.weights.values()), 1))
         self._ahead = 0.0  # the rows that the input wants started beyond the current window
-        self._step = _block_rows(plan)
+        self._step, self._untrimmed = _block_rows(plan, finish), 0.0
         # One more than the cores, since a worker that calls polars or wants the GIL often waits.
         self._threads = plan.threads or plan.thread_count + 1
         self._workers = Workers(
-            0 if _is_tiny(plan) and not self._reader.bytes_ahead else self._threads,
+            0 if _is_tiny(plan) and not is_remote else self._threads,
             _PATIENCE_SECONDS if _runs_callers_code(plan) else None,
         )
         self._weights = [
@@ -166,7 +175,11 @@ class Run:
         # The pieces of a row group come one after another, however early they are asked for.
         most = 0 if self._cursor_tasks else _MOST_WINDOWS_AHEAD
         self._ahead = window.rows * min(self._reader.bytes_ahead / max(size, 1), most)
-        submit(self._workers.recycler.age, (window.start, _BLOCK), joins)
+        self._untrimmed += size * (not self._plan.input.is_borrowed)
+        if self._untrimmed > _TRIMMING_BYTES:
+            # Now, when the most is in use: at other times the free pages are about to be reused.
+            submit(release_unused, (window.start, _BLOCK), joins)
+            self._untrimmed = 0
         for block in assembly.blocks(self._step):
             table: list[Table] = []
             work = partial(_keep, table.append, partial(assembly.block, block))
@@ -216,9 +229,10 @@ def _keep(store: Callable[[Any], None], make: Callable[[], Any]) -> None:
     store(make())
 
 
-def _block_rows(plan: Plan) -> int:
-    """Whole batches that make a cache-sized block of the columns that are moved block by block."""
-    moved = sum(size for name, size in plan.weights.items() if name not in plan.moved_whole)
+def _block_rows(plan: Plan, finish: Finish | None) -> int:
+    """Whole batches that make a cache-sized block of the columns that are copied block by block."""
+    left = () if plan.steps or (finish and finish.copies) else plan.moved_whole
+    moved = sum(size for name, size in plan.weights.items() if name not in left)
     size = max(_BLOCK_BYTES, _LEAST_BLOCK_BYTES_PER_COLUMN * len(plan.read))
     rows = size / max(moved, 1)
     batch = plan.batch_size or 1

@@ -18,8 +18,6 @@ from concurrent.futures import Future
 from contextlib import suppress
 from queue import SimpleQueue
 
-from merlin_arrow.backends.memory import Recycler
-
 Task = Future[None]
 _Entry = tuple[tuple[int, ...], int, Task, Callable[[], None], Sequence[Task]]
 
@@ -39,7 +37,6 @@ class Workers:
         for earlier in [x for x in list(_open) if x.closed]:
             earlier.join(0)
         self._patience = patience
-        self.recycler = Recycler()
         self.closed: bool = False
         self._most_threads = threads
         self._threads: list[threading.Thread] = []
@@ -85,7 +82,6 @@ class Workers:
         task.result()
 
     def _serve(self) -> None:
-        self.recycler.serve_this_thread()
         while True:
             self._wakeups.get()
             if self.closed:
@@ -113,7 +109,6 @@ class Workers:
         if self not in _open:
             return
         self.closed = True
-        self.recycler.close()
         self._wakeups.put(None)
         for task in list(self._unfinished):
             task.cancel()
