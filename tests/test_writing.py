@@ -87,9 +87,7 @@ def split(monkeypatch):
 
 
 @pytest.mark.parametrize("rows", [None, 1])
-def test_a_file_joined_from_threads_is_the_file_of_one(rows, tmp_path, request, monkeypatch):
-    # Threads choose for each row group, and one thread for the whole file.
-    monkeypatch.setattr(encoder, "_encoding", lambda *_: encoder._DICTIONARY)
+def test_a_file_joined_from_threads_is_the_file_of_one(rows, tmp_path, request):
     tables = [ma.table({"n": np.arange(len(x)), "x": x}) for x in samples.SAMPLES.values()]
     tables = [x for x in tables if not any(0 in column.shape[1:] for column in x.schema)]
     tables += [stored.table(), ma.table({f"c{i}": np.arange(17) % 2 for i in range(20)})]
@@ -109,17 +107,17 @@ def test_an_error_on_an_encoding_thread_leaves_nothing(name, tmp_path, monkeypat
     def refuse(*_):
         raise MemoryError
 
-    monkeypatch.setattr(encoder, "_encoding", refuse)
+    monkeypatch.setattr(encoder, "_leaves", refuse)
     with pytest.raises(MemoryError):
         ma.write_parquet(numbered(0, 30), tmp_path / name, row_group_rows=2)
     assert list(tmp_path.iterdir()) == []
 
 
 @pytest.mark.usefixtures("split")
-def test_distinct_ids_are_packed_and_all_readers_agree(tmp_path):
+def test_only_basic_encodings_are_used_and_all_readers_agree(tmp_path):
     rng, rows = np.random.default_rng(0), 20_000
     item = rng.integers(0, 10**6, rows)
-    packed = {
+    distinct = {
         "ends_wildly": np.append(item[4:], [-(2**63), 2**63 - 1, 0, -(2**63)]),
         "unsigned": item.astype(np.uint64) + 2**63,
         "time": item.astype("M8[us]"),
@@ -133,11 +131,11 @@ def test_distinct_ids_are_packed_and_all_readers_agree(tmp_path):
         "hash": rng.integers(0, 2**63, rows),
         "float": rng.random(rows),
     }
-    table = pa.table(packed | others)
+    table = pa.table(distinct | others)
     path = ma.write_parquet(table, tmp_path / "a.parquet")
     chunks = pq.read_metadata(path).to_dict()["row_groups"][0]["columns"]
-    deltas = [x["path_in_schema"] for x in chunks if "DELTA_BINARY_PACKED" in x["encodings"]]
-    assert [name.split(".")[0] for name in deltas] == list(packed)
+    assert {name for x in chunks for name in x["encodings"]} == {"PLAIN", "RLE", "RLE_DICTIONARY"}
+    assert [x["path_in_schema"] for x in chunks if not x["has_dictionary_page"]] == ["float"]
     for back in (
         pq.read_table(path),
         pl.read_parquet(path).to_arrow(),
@@ -145,14 +143,6 @@ def test_distinct_ids_are_packed_and_all_readers_agree(tmp_path):
         ma.read_parquet(path).collect().to_arrow(),
     ):
         assert back.cast(table.schema).equals(table)
-
-
-def test_a_name_that_spells_the_path_of_packed_ids(tmp_path):
-    ids = np.arange(100)
-    for order in (1, -1):
-        table = pa.table(dict([("x.list.element", ids / 2), ("x", ids[:, None].tolist())][::order]))
-        back = pq.ParquetFile(ma.write_parquet(table, tmp_path / "a.parquet", True)).read()
-        assert back.to_pydict() == table.to_pydict()
 
 
 def test_other_readers(tmp_path):

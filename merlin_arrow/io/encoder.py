@@ -14,7 +14,6 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -24,10 +23,6 @@ from merlin_arrow.io import thrift
 _TASK_BYTES, _CHUNK_BYTES = 2 << 20, 64 << 10
 # Past this, a column is written plainly. pyarrow's own 1 MiB doubles the time that ids take.
 _DICTIONARY_BYTES = 64 << 10
-_SAMPLE = 2 * _DICTIONARY_BYTES // 8
-"""If over half of this many 64-bit values are distinct, they overflow that dictionary."""
-_WIDE = (pa.int64(), pa.uint64())
-_PLAIN, _DELTA, _DICTIONARY = "PLAIN", "DELTA_BINARY_PACKED", "DICTIONARY"
 _MAGIC = b"PAR1"
 
 # The numbers of fields in parquet.thrift's FileMetaData, RowGroup, ColumnChunk and ColumnMetaData.
@@ -53,79 +48,46 @@ def write(
     least = max(2 * _TASK_BYTES, len(schema) * _CHUNK_BYTES)
     is_split = threads.size > 1 and any(group.nbytes >= least for group in head)
     groups = chain(iter(head), groups)
+    del head  # so that each group is freed once it is written
     with pa.OSFile(os.fspath(path), "wb") as file:
         if is_split:
-            del head
             _join(file, _piece(codec, schema, [])[1], _pieces(codec, groups, threads))
         else:
-            _write_alone(codec, file, schema, groups, head)
+            _write_alone(codec, file, schema, groups)
 
 
 def _write_alone(
-    codec: str,
-    file: pa.NativeFile,
-    schema: pa.Schema,
-    groups: Iterable[pa.Table],
-    samples: list[pa.Table],
+    codec: str, file: pa.NativeFile, schema: pa.Schema, groups: Iterable[pa.Table]
 ) -> None:
-    chosen: dict[str, str] = {}
-    for sample in samples:
-        for name, column in zip(schema.names, sample.columns, strict=True):
-            for path, values in _leaves(name, max(column.chunks, key=len)):
-                # A column's name can spell the path of another's leaf.
-                chosen[path] = _PLAIN if path in chosen else _encoding(values, codec)
+    leaves = (leaf for field in schema for leaf in _leaves(field.name, field.type))
     with pq.ParquetWriter(
         file,
         schema,
         compression=codec,
-        use_dictionary=[path for path, x in chosen.items() if x == _DICTIONARY],
-        column_encoding={path: x for path, x in chosen.items() if x == _DELTA},
+        # Floats seldom repeat.
+        use_dictionary=[path for path, kind in leaves if not pa.types.is_floating(kind)],
         dictionary_pagesize_limit=_DICTIONARY_BYTES,
+        data_page_version="1.0",  # for readers as old as Merlin's cuDF
     ) as writer:
         for group in groups:
             writer.write_table(group, row_group_size=len(group))
 
 
-def _leaves(path: str, array: pa.Array) -> Iterator[tuple[str, pa.Array]]:
-    """Each leaf's path in parquet, and its first values."""
-    array = array.slice(0, _SAMPLE)
-    if isinstance(array, pa.StructArray):
-        for field, child in zip(array.type, array.flatten(), strict=True):
-            yield from _leaves(f"{path}.{field.name}", child)
-    elif array.type.num_fields:
-        inside = "key_value" if isinstance(array, pa.MapArray) else "list.element"
-        yield from _leaves(f"{path}.{inside}", _items(array))
+def _leaves(path: str, kind: pa.DataType) -> Iterator[tuple[str, pa.DataType]]:
+    """Each leaf's path in parquet, and its type."""
+    if isinstance(kind, pa.StructType):
+        for field in kind:
+            yield from _leaves(f"{path}.{field.name}", field.type)
+    elif kind.num_fields:
+        inside = "key_value" if isinstance(kind, pa.MapType) else "list.element"
+        yield from _leaves(f"{path}.{inside}", kind.field(0).type)
     else:
-        yield path, array
-
-
-def _items(lists: pa.Array) -> pa.Array:
-    """The items from the first list's on. `flatten` would import pyarrow.compute."""
-    is_fixed = isinstance(lists, pa.FixedSizeListArray)
-    first = lists.offset * lists.type.list_size if is_fixed else lists.offsets[0].as_py()
-    return lists.values.slice(first)
-
-
-def _encoding(sample: pa.Array, codec: str) -> str:
-    kind = sample.type
-    if pa.types.is_floating(kind):  # floats seldom repeat
-        return _PLAIN
-    if codec == "none" or not (
-        kind in _WIDE or isinstance(kind, pa.TimestampType | pa.DurationType)
-    ):
-        return _DICTIONARY
-    values = (sample.drop_null() if sample.null_count else sample).to_numpy().view(np.int64)
-    low = np.sort(values.astype(np.int32))  # twice as fast, and never finds too many distinct
-    if 2 * np.count_nonzero(low[1:] != low[:-1]) <= len(values):
-        return _DICTIONARY
-    # Packing away the zeros of small steps takes half the time and space that a codec does.
-    steps = values[1:] - values[:-1]
-    return _DELTA if int(steps.max()) - int(steps.min()) < 2**32 else _DICTIONARY
+        yield path, kind
 
 
 def _piece(codec: str, schema: pa.Schema, groups: list[pa.Table]) -> _Piece:
     sink = pa.BufferOutputStream()
-    _write_alone(codec, sink, schema, groups, groups)
+    _write_alone(codec, sink, schema, groups)
     data = sink.getvalue()
     start = len(data) - 8 - int.from_bytes(data[-8:-4], "little")
     return data[len(_MAGIC) : start], thrift.loads(data[start:-8].to_pybytes())
