@@ -87,9 +87,7 @@ def split(monkeypatch):
 
 
 @pytest.mark.parametrize("rows", [None, 1])
-def test_a_file_joined_from_threads_is_the_file_of_one(rows, tmp_path, request, monkeypatch):
-    # Threads choose for each row group, and one thread for the whole file.
-    monkeypatch.setattr(encoder, "_encoding", lambda *_: encoder._DICTIONARY)
+def test_a_file_joined_from_threads_is_the_file_of_one(rows, tmp_path, request):
     tables = [ma.table({"n": np.arange(len(x)), "x": x}) for x in samples.SAMPLES.values()]
     tables = [x for x in tables if not any(0 in column.shape[1:] for column in x.schema)]
     tables += [stored.table(), ma.table({f"c{i}": np.arange(17) % 2 for i in range(20)})]
