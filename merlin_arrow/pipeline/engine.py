@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from merlin_arrow.backends.memory import release_unused
 from merlin_arrow.errors import Error
 from merlin_arrow.io.decoder import Chunk, Cursor
-from merlin_arrow.io.reader import bundled, job_bytes
+from merlin_arrow.io.reader import JOB_BYTES, bundled, job_bytes
 from merlin_arrow.pipeline.assembly import Assembly, Finish, Visit
 from merlin_arrow.pipeline.grouping import together
 from merlin_arrow.pipeline.order import Window
@@ -33,7 +33,7 @@ _MOST_WINDOWS_AHEAD = 4
 _GROUPED_BYTES = 4 << 20
 _LEAST_BLOCK_BYTES_PER_COLUMN = 256 << 10
 # Pages that are given back must be cleared again, so the pool is trimmed only this often.
-_TRIMMING_BYTES = 1 << 30
+_TRIMMING_BYTES = 256 << 20
 # Below this, starting threads takes longer than the work.
 _TINY_BYTES = 512 << 10
 # Below this, the memory that decoding in turn would save is slight.
@@ -90,8 +90,7 @@ class Run:
             self._visits = together(visits, _GROUPED_BYTES / max(sum(plan.weights.values()), 1))
         self._ahead = 0.0  # the rows that the input wants started beyond the current window
         self._step, self._untrimmed = _block_rows(plan, finish), 0.0
-        # One more than the cores, since a worker that calls polars or wants the GIL often waits.
-        self._threads = plan.threads or plan.thread_count + 1
+        self._threads = plan.threads or plan.thread_count + _has_small_jobs(plan)
         self._workers = Workers(
             0 if _is_tiny(plan) and not is_remote else self._threads,
             _PATIENCE_SECONDS if _runs_callers_code(plan) else None,
@@ -215,6 +214,12 @@ class Run:
 
 def _runs_callers_code(plan: Plan) -> bool:
     return bool(plan.is_stream or plan.functions or plan.batch_steps)
+
+
+def _has_small_jobs(plan: Plan) -> bool:
+    """Between those, workers often wait for polars or the GIL, and one more costs little memory."""
+    rows = max(plan.sizes, default=0)
+    return rows * max(plan.weights.values(), default=0) <= JOB_BYTES
 
 
 def _is_tiny(plan: Plan) -> bool:
