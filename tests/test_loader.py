@@ -207,6 +207,7 @@ def test_threads_files_and_memory_are_freed_without_the_collector(tmp_path, endi
     assert len(ids(loader)) == 300_000
 
 
+@pytest.mark.usefixtures("as_if_large")
 def test_close_wakes_a_consumer_on_another_thread(tmp_path, monkeypatch):
     loader = ma.read_parquet(write_ids(tmp_path, [4])).batch(2).loader()
     reading, go_on, read_groups = threading.Event(), threading.Event(), Decoder.read_groups

@@ -101,7 +101,7 @@ def from_state(state: Mapping[str, Any], plan: Plan) -> Position:
                 "Only the batch size, the ranks and the loader's options may change. " + _AFRESH,
             )
         position = Position(_number(state["epoch"], 0), tuple(map(_phase, state["phases"])))
-        if "checksum" in state and state["checksum"] != _checksum(position):
+        if state["checksum"] != _checksum(position):
             raise StateError("The state is damaged: its checksum does not match", _AFRESH)
     except StateError:
         raise
