@@ -116,4 +116,5 @@ if __name__ == "__main__":
         (args.folder / "draft").rename(args.folder / "data")
     dist.barrier()
     train(args.folder / "data", args.folder / "checkpoint.pt", args.epochs)
+    dist.barrier()  # or a rank may exit while gloo's thread still frees its last work, and abort
     dist.destroy_process_group()
