@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import difflib
+import operator
 from collections.abc import Iterable
+from typing import Any
 
 MOST_LEVELS = 32
 """Of lists and records around a value. Parquet, Arrow IPC and numpy stop a little further on."""
@@ -14,6 +16,15 @@ def plain(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(x if x.isprintable() else ascii(x)[1:-1] for x in text)
+
+
+def whole_number(what: str, value: Any, least: int | None = 1) -> int:
+    """The argument `what` as an int. Raises unless it is one, and at least `least`."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{what} must be an integer, not {value!r}")
+    if least is not None and value < least:
+        raise ValueError(f"{what} must be at least {least}, not {value}")
+    return operator.index(value)
 
 
 class Error(Exception):
@@ -34,6 +45,11 @@ class Error(Exception):
         # Paths and other libraries' messages bring text from outside.
         lines = f"{self.args[0]}{place}. {self.remedy}".rstrip().split("\n")
         return "\n".join(map(plain, lines))
+
+
+def place_within(error: Error, outer: str) -> None:
+    """Put `outer`, such as a file, before any place that `error` has."""
+    error.place = f"{outer}, {error.place}" if error.place else outer
 
 
 class SchemaError(Error, ValueError):

@@ -18,6 +18,7 @@ from merlin_arrow.backends.copiers import Copier
 from merlin_arrow.backends.memory import address, aligned_copy
 from merlin_arrow.errors import BackendUnavailableError, ConversionError, CopyError
 from merlin_arrow.schema import DType
+from merlin_arrow.schema.dtype import TEXT_KINDS
 
 if TYPE_CHECKING:
     from merlin_arrow.backends.primitives import Primitives
@@ -192,7 +193,7 @@ class Backend(ABC):
         """The reason that `join_ragged` cannot hold `rank` levels of lists of `dtype`."""
         if not self.has_ragged:
             return f"{self.name} has no ragged tensor"
-        if dtype.is_opaque and not (self.has_strings and dtype.kind in ("string", "binary")):
+        if dtype.is_opaque and not (self.has_strings and dtype.kind in TEXT_KINDS):
             return f"{self.name} has no {dtype} tensors"
         return None
 

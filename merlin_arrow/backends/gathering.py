@@ -9,7 +9,7 @@ from numba import types
 from merlin_arrow.backends.base import HostArray
 from merlin_arrow.backends.compiling import kernel
 from merlin_arrow.backends.kernels import _copy, _prefetch
-from merlin_arrow.backends.memory import empty
+from merlin_arrow.backends.memory import bitmap, empty
 from merlin_arrow.backends.text import BYTES, OUT, WORDS, parts, words
 
 _INT64, _UINT8 = np.dtype(np.int64), np.dtype(np.uint8)
@@ -106,6 +106,5 @@ class Strings:
         starts, ends = empty((len(ids),), _INT64), empty((len(ids) + 1,), _INT64)
         _measure(self._offsets, words(ids), starts, ends)
         _strings(self._data, starts, ends, out := empty((int(ends[-1]),), _UINT8))
-        bits = None if present is None else pa.py_buffer(np.packbits(present, bitorder="little"))
-        buffers = [bits, pa.py_buffer(ends), pa.py_buffer(out)]
+        buffers = [bitmap(present), pa.py_buffer(ends), pa.py_buffer(out)]
         return pa.Array.from_buffers(self._type, len(ids), buffers)

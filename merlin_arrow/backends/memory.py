@@ -34,6 +34,11 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any], aligned_row: int = 0) ->
     return np.ndarray(shape, dtype, block, lead + -address(block) % ALIGNMENT)
 
 
+def bitmap(flags: NDArray[Any] | None) -> pa.Buffer | None:
+    """Booleans as Arrow packs them."""
+    return None if flags is None else pa.py_buffer(np.packbits(flags, bitorder="little"))
+
+
 def release_unused() -> None:
     """Give back the pages that Arrow's pool keeps for each thread, which add up over a long run."""
     pa.default_memory_pool().release_unused()

@@ -8,9 +8,8 @@ from functools import cached_property
 
 import numpy as np
 
-from merlin_arrow.backends import kernels
+from merlin_arrow.backends import hashing, kernels  # noqa: F401 (workers use hashing once loaded)
 from merlin_arrow.backends.base import HostArray
-from merlin_arrow.backends.hashing import HashTable as HashTable
 from merlin_arrow.backends.memory import address, empty
 from merlin_arrow.backends.primitives import Placement
 

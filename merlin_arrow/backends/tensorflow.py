@@ -18,6 +18,7 @@ from merlin_arrow.backends.memory import ALIGNMENT, aligned_copy
 from merlin_arrow.backends.primitives import Primitives
 from merlin_arrow.errors import ConversionError
 from merlin_arrow.schema import DType
+from merlin_arrow.schema.dtype import TEXT_KINDS
 
 if TYPE_CHECKING:
     from merlin_arrow.backends.spans import Span
@@ -187,7 +188,7 @@ class TensorFlowBackend(Backend):
         return TensorFlowCopier(self, device)
 
     def native_dtype(self, dtype: DType) -> Any:
-        is_text = dtype.kind in ("string", "binary")
+        is_text = dtype.kind in TEXT_KINDS
         return self.lib.string if is_text else super().native_dtype(dtype)
 
     def from_opaque(self, values: pa.Array, shape: Sequence[int], name: str) -> Array:
@@ -195,7 +196,7 @@ class TensorFlowBackend(Backend):
         if kind == "string":
             values = values.view(pa.large_binary())
         objects = super().from_opaque(values, shape, name)
-        is_text = kind in ("string", "binary")
+        is_text = kind in TEXT_KINDS
         return self.lib.constant(objects, self.lib.string) if is_text else objects
 
     def has_gradient(self, array: Array) -> bool:

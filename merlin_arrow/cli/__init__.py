@@ -10,7 +10,8 @@ from types import SimpleNamespace
 import click
 
 from merlin_arrow.cli.commands import command
-from merlin_arrow.cli.output import FAILED, INTERRUPTED, USAGE, explained, plain
+from merlin_arrow.cli.output import FAILED, INTERRUPTED, USAGE, explained
+from merlin_arrow.errors import plain
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

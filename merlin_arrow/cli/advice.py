@@ -9,6 +9,7 @@ from statistics import median_low
 from merlin_arrow.backends import NUMPY, get_backend
 from merlin_arrow.cli.data import Data
 from merlin_arrow.io.statistics import Summary
+from merlin_arrow.pipeline.dataset import finite_plan
 from merlin_arrow.schema import Schema
 from merlin_arrow.schema.markup import counted
 from merlin_arrow.table.tensors import TensorPlan
@@ -23,7 +24,7 @@ def on_layout(
     data: Data, window: int | None, summaries: Mapping[str, list[Summary]]
 ) -> tuple[dict[str, int], list[str]]:
     """Figures of the first epoch's shuffle, and advice on it."""
-    plan, advice = data.dataset.shuffle(window=window)._plan, []
+    plan, advice = finite_plan(data.dataset.shuffle(window=window)), []
     windows, groups = list(islice(plan.windows(0), _SAMPLED_WINDOWS)), len(plan.sizes)
     mixed = median_low([len(x.pieces) for x in windows] or [0])
     rewrite = "rewrite the data with write_parquet in smaller row groups"

@@ -12,6 +12,7 @@ from merlin_arrow.errors import Error
 from merlin_arrow.io.files import find_anywhere
 from merlin_arrow.io.formats import format_of
 from merlin_arrow.pipeline import Dataset, read_ipc, read_parquet
+from merlin_arrow.pipeline.dataset import finite_plan
 from merlin_arrow.pipeline.inputs.files import FileInput
 from merlin_arrow.pipeline.plan import Plan
 from merlin_arrow.pipeline.survey import locate
@@ -33,7 +34,7 @@ class Data:
         self.format = format_of(find_anywhere(paths[:1]).files[0]) or "parquet"
         read = read_ipc if self.format == "ipc" else read_parquet
         self.dataset = read(paths, columns or None, schema=False if no_schema else schema)
-        self.plan = self.dataset._plan
+        self.plan = finite_plan(self.dataset)
         assert isinstance(self.plan.input, FileInput)
         self.source, self.schema = self.plan.input.source, self.dataset.schema
         self.rows = self.plan.positions

@@ -14,11 +14,11 @@ from merlin_arrow.errors import ConversionError, SchemaError
 from merlin_arrow.io.source import by_file
 from merlin_arrow.io.statistics import Summary, footer_summaries
 from merlin_arrow.pipeline import dataset
-from merlin_arrow.pipeline.inputs.synthetic import empty_table
 from merlin_arrow.schema import DType, Schema
 from merlin_arrow.schema.formats import native
 from merlin_arrow.schema.markup import counted
 from merlin_arrow.table import Column
+from merlin_arrow.table.empty import empty_table
 from merlin_arrow.table.nulls import value_mask
 
 

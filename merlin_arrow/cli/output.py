@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 import click
 
-from merlin_arrow.errors import ColumnNotFoundError, Error, NullError
-from merlin_arrow.errors import plain as plain
+from merlin_arrow.errors import ColumnNotFoundError, Error, NullError, plain
 
 FOUND, USAGE, FAILED, INTERRUPTED = 1, 2, 3, 130
 """Exit codes. `FOUND` is for a check that ran, and found problems or differences."""

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from merlin_arrow.cli.output import FOUND, Grid, Report
-from merlin_arrow.io.schemas import SIDECARS
-from merlin_arrow.io.urls import local_path
+from merlin_arrow.io.schemas import target_file
 from merlin_arrow.schema import Change, ColumnSchema, Schema
 from merlin_arrow.schema.formats import native
 from merlin_arrow.schema.markup import counted
@@ -45,9 +44,7 @@ def convert(source: str, output: str, format: str | None, overwrite: bool) -> Re
 
 def destination(output: str, format: str | None, overwrite: bool) -> Path:
     """The file that `output` means. One that exists may have been edited by hand."""
-    path = local_path(output, "Write the schema to a local disk, then copy it.")
-    if path.is_dir() or output.endswith("/"):
-        path /= SIDECARS[format or "native"]
+    path = target_file(output, format)
     if path.exists() and not overwrite:
         raise FileExistsError(errno.EEXIST, "The file exists, and --overwrite was not given", path)
     return path

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from merlin_arrow.backends.base import import_framework
 from merlin_arrow.errors import ConversionError, SchemaError
+from merlin_arrow.schema.dtype import NUMBER_KINDS
 from merlin_arrow.table.column import Column
 from merlin_arrow.table.layout import OWN
 from merlin_arrow.table.rows import Cells, Fields
@@ -119,7 +120,7 @@ def to_series(column: Column, copy: bool | None, detach: bool) -> Any:
 def _array(pd: Any, column: Column, copy: bool | None, detach: bool) -> Any:
     schema, dtype = column.schema, column.schema.dtype
     is_time = dtype.name.startswith(("timestamp", "duration"))
-    if schema.is_list or not (is_time or dtype.kind in ("bool", "int", "uint", "float")):
+    if schema.is_list or not (is_time or dtype.kind in NUMBER_KINDS):
         array = column.to_arrow(copy=copy, detach=detach)
         if dtype.name == "string" and not schema.is_list:
             return pd.array(array.cast(dtype.arrow), pd.StringDtype("pyarrow", na_value=np.nan))

@@ -1,1 +1,1 @@
-"""Loaders in the forms that frameworks' own input pipelines take."""
+"""Loaders in the forms that frameworks' own input pipelines take, and pipelines on Ray."""

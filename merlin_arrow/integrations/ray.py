@@ -13,18 +13,19 @@ from typing import Any, TypeVar
 import pyarrow as pa
 
 from merlin_arrow.backends.base import import_framework
+from merlin_arrow.errors import whole_number
 from merlin_arrow.metrics.evaluator import Empty, Evaluator
 from merlin_arrow.pipeline import parts
-from merlin_arrow.pipeline.dataset import Dataset, finite_plan, whole_number
+from merlin_arrow.pipeline.dataset import Dataset, finite_plan
 from merlin_arrow.pipeline.inputs.memory import MemoryInput
 from merlin_arrow.pipeline.inputs.ray_data import Form, RayStream, in_order
-from merlin_arrow.pipeline.inputs.synthetic import empty_table
 from merlin_arrow.pipeline.plan import Plan
 from merlin_arrow.pipeline.shares import Cut
 from merlin_arrow.pipeline.steps import Call
 from merlin_arrow.schema.schema import Names
 from merlin_arrow.schema.tags import listed
 from merlin_arrow.table import Table
+from merlin_arrow.table.empty import empty_table
 
 T = TypeVar("T")
 Job = Callable[[Iterator[Table]], Iterator[pa.Table]]

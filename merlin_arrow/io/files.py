@@ -13,8 +13,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from merlin_arrow.errors import DataError
 from merlin_arrow.io.remote_path import WILDCARD, Location, RemotePath, descend, for_each
-from merlin_arrow.io.urls import Locator, local_path
-from merlin_arrow.io.urls import PathLike as PathLike
+from merlin_arrow.io.urls import Locator, PathLike, local_path
 
 Paths = PathLike | Iterable[PathLike]
 L = TypeVar("L", bound=Location, covariant=True)

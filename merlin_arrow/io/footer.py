@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from merlin_arrow.errors import DataError, Error
+from merlin_arrow.errors import DataError, Error, place_within
 from merlin_arrow.io.chunks import check_chunks
 from merlin_arrow.io.formats import unreadable
 from merlin_arrow.io.remote_path import Location, Range, RemotePath, check_stamp, for_each
@@ -32,7 +32,7 @@ _BUFFER_BYTES = 64 << 10
 _TAIL_BYTES = 64 << 10
 
 
-class Stored(NamedTuple):
+class StoredColumn(NamedTuple):
     """A top-level column of a file."""
 
     field: pa.Field
@@ -46,7 +46,7 @@ class FileSchema:
 
     def __init__(self, arrow: pa.Schema, parquet: pq.ParquetSchema) -> None:
         self.arrow = _ours_only(arrow)
-        self.columns: dict[str, Stored] = {}
+        self.columns: dict[str, StoredColumn] = {}
         self.inferred: dict[str, list[ColumnSchema]] = {}
         self.paths = [parquet.column(i).path for i in range(len(parquet))]
         self.physical_types = [parquet.column(i).physical_type for i in range(len(parquet))]
@@ -57,7 +57,7 @@ class FileSchema:
                 raise DataError(f"Two columns are named {field.name!r}", "Rename one of them.")
             if not UNNAMED_INDEX.fullmatch(field.name):
                 indices = {leaf.name: first + i for i, leaf in enumerate(leaves)}
-                self.columns[field.name] = Stored(field, position, indices)
+                self.columns[field.name] = StoredColumn(field, position, indices)
                 self.inferred[field.name] = leaves
             first += len(leaves)
 
@@ -118,7 +118,7 @@ def reading(path: Location, format: str = "parquet") -> Iterator[None]:
         yield
     except Error as error:
         if not (error.place or str(error)).startswith(str(path)):
-            error.place = f"{path}, {error.place}" if error.place else str(path)
+            place_within(error, str(path))
         raise
     except MemoryError:
         raise

@@ -18,9 +18,8 @@ from merlin_arrow.io.reconcile import reconcile
 from merlin_arrow.io.remote_path import Location, RemotePath, for_each
 from merlin_arrow.io.source import RowGroup, Source, by_file, row_groups
 from merlin_arrow.schema import ColumnSchema
+from merlin_arrow.schema.dtype import TEXT_KINDS
 from merlin_arrow.schema.schema import Names
-
-_TEXT = ("string", "binary")
 
 
 class ParquetSource(Source):
@@ -73,7 +72,7 @@ class ParquetSource(Source):
                 for root, column in file.schema.columns.items()
                 for leaf in file.schema.inferred[root]
             ]
-            texts = {c.name: first_page(x) for c, x in chunks if c.dtype.name in _TEXT}
+            texts = {c.name: first_page(x) for c, x in chunks if c.dtype.name in TEXT_KINDS}
             headers = file.read([(x, x + HEADER_BYTES) for x in texts.values()]) if texts else []
         entries = dict(zip(texts, map(mean_dictionary_entry, headers), strict=True))
         for leaf, chunk in chunks:

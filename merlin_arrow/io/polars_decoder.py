@@ -16,7 +16,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from merlin_arrow.io.footer import File, FileSchema, Stored
+from merlin_arrow.io.footer import File, FileSchema, StoredColumn
 from merlin_arrow.io.pages import may_have_checksums
 from merlin_arrow.schema import ColumnSchema
 from merlin_arrow.schema.arrow import common_type
@@ -86,7 +86,7 @@ def worthwhile(file: File, decoded_bytes: float) -> bool:
 
 
 def decode(
-    file: File, footer: pq.FileMetaData, groups: Sequence[int], columns: Sequence[Stored]
+    file: File, footer: pq.FileMetaData, groups: Sequence[int], columns: Sequence[StoredColumn]
 ) -> pa.Table | None:
     """Consecutive row groups of `file`, or None if pyarrow must read them."""
     import polars as pl

@@ -7,12 +7,12 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from merlin_arrow.errors import Error, SchemaError
+from merlin_arrow.errors import Error, SchemaError, place_within
 from merlin_arrow.io.atomic import new_file
-from merlin_arrow.io.files import PathLike, regular
+from merlin_arrow.io.files import regular
 from merlin_arrow.io.formats import format_of
 from merlin_arrow.io.remote_path import Location, read_start, size_of
-from merlin_arrow.io.urls import Locator, local_path
+from merlin_arrow.io.urls import Locator, PathLike, local_path
 from merlin_arrow.schema import ColumnSchema, Schema
 from merlin_arrow.schema.formats import native, workflow
 from merlin_arrow.schema.formats.parsing import parsing
@@ -50,7 +50,7 @@ def read_file(path: Location, home: Location) -> Stored:
         placed = [c.evolve(home=str(home)) if "cat_path" in c.properties else c for c in columns]
         return Stored(Schema(placed, tfmd=tfmd), path, format != "native", format == "workflow")
     except Error as error:
-        error.place = f"{path}, {error.place}" if error.place else str(path)
+        place_within(error, str(path))
         raise
 
 
@@ -119,12 +119,17 @@ def read_schema(given: PathLike) -> Schema:
     ).schema
 
 
-def write_schema(schema: Schema, given: PathLike, format: str | None) -> Path:
+def target_file(given: PathLike, format: str | None) -> Path:
+    """The file that a schema is written to, where `given` may be a folder."""
     path = local_path(given, "Write the schema to a local disk, then copy it.")
     if format is not None and format not in SIDECARS:
         raise ValueError(f"format must be one of {list(SIDECARS)}, not {format!r}")
-    if path.is_dir() or str(given).endswith("/"):
-        path = path / SIDECARS[format or "native"]
+    is_folder = path.is_dir() or str(given).endswith("/")
+    return path / SIDECARS[format or "native"] if is_folder else path
+
+
+def write_schema(schema: Schema, given: PathLike, format: str | None) -> Path:
+    path = target_file(given, format)
     if format is None:
         is_merlins = path.parent.name == ".merlin"
         format = "pbtxt" if path.suffix == ".pbtxt" else "merlin-json" if is_merlins else "native"

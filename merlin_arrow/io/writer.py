@@ -19,7 +19,7 @@ import pyarrow as pa
 from merlin_arrow.errors import ConversionError, DataError, SchemaError
 from merlin_arrow.io import atomic, encoder, overwriting, schemas
 from merlin_arrow.io.encoder import Threads
-from merlin_arrow.io.files import PathLike
+from merlin_arrow.io.urls import PathLike
 from merlin_arrow.schema import ColumnSchema, Schema
 from merlin_arrow.schema.formats import arrow_field
 from merlin_arrow.table import Table

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from merlin_arrow.backends import HostArray
-from merlin_arrow.errors import Error, SchemaError
+from merlin_arrow.errors import Error, SchemaError, place_within
 from merlin_arrow.metrics.comparison import Comparison, Difference
 from merlin_arrow.metrics.curves import Curve, sorted_with_order
 from merlin_arrow.metrics.evaluator import Empty, Names, evaluate, evaluate_topk
@@ -212,7 +212,7 @@ def _compared(
         try:
             values[model], resamplers[model] = prepare(output)
         except Error as error:
-            error.place = ", ".join(filter(None, [f"model {model!r}", error.place]))
+            place_within(error, f"model {model!r}")
             raise
     units, noun = resamplers[baseline].units, resamplers[baseline].noun
     resampled = f"{units:,} {noun}"

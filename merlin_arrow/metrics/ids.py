@@ -10,6 +10,7 @@ import pyarrow as pa
 from merlin_arrow.backends import HostArray
 from merlin_arrow.errors import ConversionError
 from merlin_arrow.metrics.reading import Values
+from merlin_arrow.schema.dtype import TEXT_KINDS
 
 _INTEGERS = dict.fromkeys([pa.int64(), pa.uint64()], pa.decimal128(20))
 
@@ -17,7 +18,7 @@ _INTEGERS = dict.fromkeys([pa.int64(), pa.uint64()], pa.decimal128(20))
 def ids_of(given: Values) -> pa.Array:
     """Integers as int64 where they fit, and text as bytes, which is how TensorFlow has it."""
     kind, flat = given.dtype.kind, given.flat
-    if kind in ("string", "binary"):
+    if kind in TEXT_KINDS:
         return flat.cast(pa.large_binary())
     if not len(flat):
         return pa.array([], pa.int64())

@@ -14,11 +14,11 @@ from merlin_arrow.backends.casting import checked_cast
 from merlin_arrow.backends.numpy import HOST
 from merlin_arrow.errors import ConversionError, NullError, SchemaError
 from merlin_arrow.schema import DType
+from merlin_arrow.schema.dtype import NUMBER_KINDS
 from merlin_arrow.table import Column, column
 from merlin_arrow.table.construct import DICT_CHECKS
 from merlin_arrow.table.layout import REAL, Layout, row_above
 
-_NUMBERS = ("bool", "int", "uint", "float")
 _FLOAT64 = np.dtype(np.float64)
 
 
@@ -70,7 +70,7 @@ class Values(NamedTuple):
 
     def numbers(self) -> Values:
         """These values, which must be numbers and not NaN. Half floats become float32."""
-        if self.dtype.kind not in _NUMBERS:
+        if self.dtype.kind not in NUMBER_KINDS:
             raise ConversionError(f"{self.name!r} is {self.dtype}", "Give numbers or booleans.")
         if not self.dtype.is_float:
             return self

@@ -10,13 +10,13 @@ import numpy as np
 import pyarrow as pa
 
 from merlin_arrow.backends.memory import empty
-from merlin_arrow.errors import ConversionError, SchemaError
+from merlin_arrow.errors import ConversionError, SchemaError, whole_number
 from merlin_arrow.ops.base import Operator, Step, each, succeeding
 from merlin_arrow.ops.values import elementwise
 from merlin_arrow.ops.weights import Weights
 from merlin_arrow.pipeline import Vocabulary
-from merlin_arrow.pipeline.dataset import whole_number
 from merlin_arrow.schema import ColumnSchema, DType, Tags
+from merlin_arrow.schema.dtype import NUMBER_KINDS
 from merlin_arrow.schema.schema import Names
 from merlin_arrow.schema.tags import TagSet
 from merlin_arrow.table import column
@@ -93,7 +93,7 @@ class OneHot(Operator):
         dtype: Any = "float32",
         into: str | None = None,
     ) -> None:
-        if DType(dtype).kind not in ("bool", "int", "uint", "float"):
+        if DType(dtype).kind not in NUMBER_KINDS:
             raise ConversionError(f"{DType(dtype)} cannot hold 0 and 1", "Give a numeric dtype.")
         size = each(size, lambda x: None if x is None else whole_number("size", x))
         super().__init__(columns, into, size=size, dtype=DType(dtype).name)

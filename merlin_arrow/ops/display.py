@@ -12,6 +12,7 @@ import pyarrow as pa
 from merlin_arrow.backends import HostArray
 from merlin_arrow.pipeline import Vocabulary
 from merlin_arrow.schema import DType, Tags
+from merlin_arrow.schema.dtype import TEXT_KINDS
 
 _MOST_SHOWN = 8
 
@@ -44,7 +45,7 @@ def _buffers(values: pa.Array) -> list[HostArray]:
     """Equal for equal values, however Arrow happens to have sliced or padded them."""
     if not len(values):
         return []
-    if DType(values.type).kind not in ("string", "binary"):
+    if DType(values.type).kind not in TEXT_KINDS:
         values = values.cast(pa.large_string())
     values = values.cast(pa.large_binary())
     _, bounds, data = values.buffers()

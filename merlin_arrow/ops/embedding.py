@@ -8,13 +8,12 @@ import numpy as np
 
 from merlin_arrow.backends import HostArray
 from merlin_arrow.backends.casting import checked_cast
-from merlin_arrow.errors import ConversionError, SchemaError
+from merlin_arrow.errors import ConversionError, SchemaError, whole_number
 from merlin_arrow.ops.base import Operator, Step, succeeding
 from merlin_arrow.ops.categories import encoded_schema, searchable
 from merlin_arrow.ops.values import elementwise
 from merlin_arrow.ops.weights import Weights
 from merlin_arrow.pipeline import Vocabulary
-from merlin_arrow.pipeline.dataset import whole_number
 from merlin_arrow.schema import ColumnSchema, Tags
 from merlin_arrow.schema.schema import Names
 from merlin_arrow.table.innermost import Values

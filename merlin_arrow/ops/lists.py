@@ -8,9 +8,8 @@ import numpy as np
 
 from merlin_arrow.backends import HostArray
 from merlin_arrow.backends.numpy import HOST
-from merlin_arrow.errors import SchemaError
+from merlin_arrow.errors import SchemaError, whole_number
 from merlin_arrow.ops.base import Operator, Step
-from merlin_arrow.pipeline.dataset import whole_number
 from merlin_arrow.schema import ColumnSchema, Dimension
 from merlin_arrow.schema.schema import Names
 from merlin_arrow.table import layout as layouts
@@ -48,10 +47,7 @@ class ListSlice(Operator):
             begins, ends = bounds[:-1], bounds[1:]
             starts = _position(start, begins, ends)
             offsets = HOST.offsets(np.maximum(_position(stop, begins, ends) - starts, 0))
-            if child.offsets or child.is_opaque:
-                child = layouts.take_rows(HOST, child, HOST.runs(starts, offsets))
-            else:
-                child = child.map(lambda array: HOST.take_runs(array, starts, offsets))
+            child = layouts.take_runs(HOST, child, starts, offsets)
             if new.is_fixed:
                 return layouts.fixed(HOST, child, len(starts), new.min, layout.row_masks())
             return layouts.ragged(child, offsets, layout.row_masks())

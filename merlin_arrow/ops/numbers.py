@@ -17,13 +17,13 @@ from merlin_arrow.errors import ConversionError, SchemaError
 from merlin_arrow.ops.base import Operator, Step, each, succeeding
 from merlin_arrow.ops.values import elementwise
 from merlin_arrow.pipeline import Dataset
-from merlin_arrow.pipeline.sinks import tables_of
+from merlin_arrow.pipeline.streams import tables_of
 from merlin_arrow.schema import ColumnSchema, Domain, DType, Tags
+from merlin_arrow.schema.dtype import NUMBER_KINDS
 from merlin_arrow.schema.schema import Names
 from merlin_arrow.table.innermost import Values
 from merlin_arrow.table.nulls import fill_value
 
-_NUMBERS = ("bool", "int", "uint", "float")
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
 
@@ -56,7 +56,7 @@ class Normalize(Operator):
         with closing(tables_of(source)) as tables:
             for table in tables:
                 for name in table.schema.lookup(columns):
-                    checker.require(table[name].schema, _NUMBERS, "numbers")
+                    checker.require(table[name].schema, NUMBER_KINDS, "numbers")
                     values = Values.of(table[name])
                     moments.setdefault(name, _Moments()).add(values)
         for name, found in moments.items():
@@ -67,7 +67,7 @@ class Normalize(Operator):
         return cls(list(moments), means, deviations, dtype=dtype, into=into)
 
     def step(self, schema: ColumnSchema, **settings: Any) -> Step:
-        self.require(schema, _NUMBERS, "numbers")
+        self.require(schema, NUMBER_KINDS, "numbers")
         dtype, work = _floats(schema, settings["dtype"])
         mean, std = (x.astype(work) for x in _per_value(schema, settings["mean"], settings["std"]))
 
@@ -90,7 +90,7 @@ class Log1p(Operator):
         super().__init__(columns, into, dtype=_float_name(dtype))
 
     def step(self, schema: ColumnSchema, **settings: Any) -> Step:
-        self.require(schema, _NUMBERS, "numbers")
+        self.require(schema, NUMBER_KINDS, "numbers")
         dtype, work = _floats(schema, settings["dtype"])
         return _increasing(schema, dtype, work, lambda x, out: np.log1p(x, out=out, dtype=work))
 

@@ -157,11 +157,7 @@ class Assembly:
         [(row, _)] = within(ranges, [(row, row + 1)])
         if self._permutation:
             row = int(self._permutation.sources()[row])
-        for piece in self._visit.window.pieces:
-            if row < piece.stop - piece.start:
-                break
-            row -= piece.stop - piece.start
-        return self._plan.input.locate(piece.group, piece.start + row)
+        return self._plan.input.locate(*self._visit.window.origin(row))
 
 
 def delivered(plan: Plan, table: Table) -> Table:

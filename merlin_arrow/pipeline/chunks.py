@@ -22,7 +22,7 @@ class Joined(NamedTuple):
 
 
 def array_bytes(table: Table) -> int:
-    return sum(array.nbytes for column in table.columns for array in column.layout.arrays())
+    return sum(column.layout.array_bytes() for column in table.columns)
 
 
 def chunks(batches: Batches, most: int, weigh: Callable[[Table], float]) -> Iterator[Batches]:

@@ -2,32 +2,31 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import chain, count
 from typing import Any
 
-from merlin_arrow.errors import SchemaError
-from merlin_arrow.io.files import PathLike
-from merlin_arrow.io.urls import local_path
+from merlin_arrow.errors import SchemaError, whole_number
+from merlin_arrow.io.urls import PathLike, local_path
 from merlin_arrow.pipeline import cache_file, derived, parts, passes, ranks, scoring, shares, steps
 from merlin_arrow.pipeline.batching import Batches, joined
 from merlin_arrow.pipeline.engine import Run
-from merlin_arrow.pipeline.inputs.memory import MemoryInput, StreamInput
-from merlin_arrow.pipeline.inputs.synthetic import empty_table
+from merlin_arrow.pipeline.inputs.memory import MemoryInput
 from merlin_arrow.pipeline.iteration import Iteration
 from merlin_arrow.pipeline.loader import Loader
 from merlin_arrow.pipeline.models import Model
 from merlin_arrow.pipeline.order import DEFAULT_MIXED_GROUPS, Shuffle
 from merlin_arrow.pipeline.plan import Limit, Plan, Repeat
+from merlin_arrow.pipeline.returned import Name, inferred
 from merlin_arrow.schema import Schema
 from merlin_arrow.schema.markup import counted
 from merlin_arrow.schema.schema import Names
 from merlin_arrow.schema.tags import TagsLike
 from merlin_arrow.table import Table, table
 from merlin_arrow.table.conditions import is_expression
+from merlin_arrow.table.empty import empty_table
 from merlin_arrow.table.nulls import held_value
 from merlin_arrow.table.packing import Ragged
 from merlin_arrow.table.pad import Lengths, Side, Truncate
@@ -61,8 +60,7 @@ class Dataset:
     def num_rows(self) -> int | None:
         """The rows that this rank gets in an epoch, or None if that is not known."""
         plan = self._plan
-        is_known = plan.is_counted and not plan.is_endless
-        return shares.length(passes.whole_cut(plan).ranges) if is_known else None
+        return shares.length(passes.whole_cut(plan).ranges) if plan.has_length else None
 
     def explain(self) -> None:
         """Print the plan, in the order that it runs."""
@@ -137,7 +135,7 @@ class Dataset:
 
     def _mapped(self, kind: type[steps.Map], fn: Callable[..., Any], declared: Any) -> Dataset:
         sample = steps.Filter(fn).call(passes.sample(self._plan), (0,))
-        schema, typed = steps.inferred(sample, self.schema, declared, steps.Name(fn))
+        schema, typed = inferred(sample, self.schema, declared, Name(fn))
         return self._then(kind(fn, schema, typed), schema)
 
     def predict(
@@ -227,7 +225,7 @@ class Dataset:
             return self._with(is_endless=True)
         if self._plan.shard:
             raise ValueError("Ranks are dealt all the passes. Call .repeat(count) before .shard().")
-        plan = self._restarted() if self._plan.most_results is not None else self._plan
+        plan = derived.restarted(self._plan) if self._plan.most_results is not None else self._plan
         return Dataset(replace(plan, passes=(*plan.passes, Repeat(whole_number("count", count)))))
 
     def cache(self, path: PathLike | None = None, *, device: Any = None) -> Dataset:
@@ -266,7 +264,7 @@ class Dataset:
         plan, seed = self._plan, whole_number("seed", seed, least=None)
         is_fixed = any(isinstance(x, Limit) for x in plan.passes) or plan.most_results is not None
         if is_fixed or any(isinstance(step, steps.FlatMap) for step in plan.steps):
-            plan = self._restarted()  # the rows to mix exist only once the steps have run
+            plan = derived.restarted(plan)  # the rows to mix exist only once the steps have run
         if plan.shuffle or self._plan.batch_size:
             raise ValueError("Call .shuffle() once, and before .batch().")
         if window is None:
@@ -274,12 +272,6 @@ class Dataset:
         else:
             shuffle = Shuffle(seed, whole_number("window", window))
         return Dataset(replace(plan, shuffle=shuffle, seed=seed))
-
-    def _restarted(self) -> Plan:
-        """A plan that reads what this one delivers."""
-        plan = replace(self._plan, is_endless=False)
-        stream = StreamInput(partial(passes.blocks, plan), plan.schema, plan.describe())
-        return self._plan.followed_by(Plan.of(stream))
 
     def shard(
         self, rank: int | None = None, world_size: int | None = None, even: bool = True
@@ -299,7 +291,7 @@ class Dataset:
         )
         if rank >= world_size:
             raise ValueError(f"The rank must be below the world size: {rank}, {world_size}")
-        plan = self._restarted() if self._plan.most_results is not None else self._plan
+        plan = derived.restarted(self._plan) if self._plan.most_results is not None else self._plan
         return Dataset(replace(plan, shard=ranks.Shard(rank, world_size, even, is_detected)))
 
     def batch(self, size: int, drop_last: bool = False) -> Dataset:
@@ -384,7 +376,7 @@ class Dataset:
     def _then(self, step: steps.Step, schema: Schema | None = None) -> Dataset:
         plan = self._plan
         if plan.most_results is not None and not step.keeps_rows:
-            plan = self._restarted()
+            plan = derived.restarted(self._plan)
         schema = step(empty_table(self.schema), ()).schema if schema is None else schema
         added = steps.Select(self.schema.column_names), step
         if plan.batch_steps or (plan.batch_size and isinstance(step, steps.Call)):
@@ -404,11 +396,3 @@ def finite_plan(data: Dataset) -> Plan:
     if data._plan.is_endless:
         raise ValueError("The data set repeats without end. Give repeat a count, or a limit.")
     return data._plan
-
-
-def whole_number(what: str, value: Any, least: int | None = 1) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{what} must be an integer, not {value!r}")
-    if least is not None and value < least:
-        raise ValueError(f"{what} must be at least {least}, not {value}")
-    return operator.index(value)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -17,13 +18,13 @@ from merlin_arrow.pipeline.batching import joined
 from merlin_arrow.pipeline.inputs.base import ComputedInput, Reading
 from merlin_arrow.pipeline.inputs.files import FileInput
 from merlin_arrow.pipeline.inputs.filtered import FilteredInput
-from merlin_arrow.pipeline.inputs.memory import MemoryInput
+from merlin_arrow.pipeline.inputs.memory import MemoryInput, StreamInput
 from merlin_arrow.pipeline.inputs.resident import ResidentInput
-from merlin_arrow.pipeline.inputs.synthetic import empty_table
 from merlin_arrow.pipeline.plan import Plan
 from merlin_arrow.schema import Schema
 from merlin_arrow.table import Table
 from merlin_arrow.table.conditions import evaluated
+from merlin_arrow.table.empty import empty_table
 
 
 def in_order(plan: Plan) -> Plan:
@@ -37,6 +38,13 @@ def in_order(plan: Plan) -> Plan:
         batch_size=None,
         drop_last=False,
     )
+
+
+def restarted(plan: Plan) -> Plan:
+    """A plan that reads what `plan` delivers."""
+    once = replace(plan, is_endless=False)
+    stream = StreamInput(partial(passes.blocks, once), once.schema, once.describe())
+    return plan.followed_by(Plan.of(stream))
 
 
 def resident(cached: Plan, device: Any) -> Plan:
@@ -77,7 +85,7 @@ def filtered(plan: Plan, expression: Any) -> FilteredInput:
         and isinstance(plan.input, FileInput)
         and isinstance(plan.input.source, ParquetSource)
     ):
-        from merlin_arrow.pipeline.pruning import possible_groups
+        from merlin_arrow.io.pruning import possible_groups
 
         groups = [
             x for x in possible_groups(plan.input.source, plan.schema, expression) if x in groups

@@ -45,7 +45,7 @@ def loader_device(plan: Plan, backend: Backend, device: Any) -> str | None:
     return None if name == "cpu" == backend.default_device() else name
 
 
-class Chunk(NamedTuple):
+class DeviceChunk(NamedTuple):
     """Batches that are ready."""
 
     wholes: list[Array]
@@ -63,7 +63,7 @@ class Resident(NamedTuple):
     row_bytes: float
 
 
-class Feed:
+class DeviceFeed:
     """The batches of one iteration. `finish` makes the columns `outputs`, which `form` names."""
 
     def __init__(
@@ -86,7 +86,7 @@ class Feed:
         """The pass, which the caller must close, and each chunk's streams of arrays."""
         weigh: Callable[[Table], float] = array_bytes
         finish: Finish | None = self._finish
-        prepare: Callable[[Batches], Chunk] = self._copied
+        prepare: Callable[[Batches], DeviceChunk] = self._copied
         if isinstance(plan.input, ResidentInput) and not (plan.steps or plan.batch_steps):
             form = self._form, self._copier.device, plan.head
             held = plan.input.kept(form, partial(self._resident, plan))
@@ -99,7 +99,7 @@ class Feed:
         each = chain.from_iterable(map(parts, passes.batches(plan, run, cut, epoch, finish)))
         return run, map(self._streams, run.mapped(_works(prepare, each), CHUNKS_AHEAD))
 
-    def _copied(self, batches: Batches) -> Chunk:
+    def _copied(self, batches: Batches) -> DeviceChunk:
         table, size = batches
         arrays: dict[str, Joined] = {}
         for output in self._sent:
@@ -124,7 +124,7 @@ class Feed:
         rest = joined(list(map(self._left_on_host, blocks)))
         return Resident(layouts, rest, sum(map(array_bytes, blocks)) / sum(map(len, blocks)))
 
-    def _gathered(self, held: Resident, batches: Batches) -> Chunk:
+    def _gathered(self, held: Resident, batches: Batches) -> DeviceChunk:
         numbers, size, ops = batches.table["row"].values, batches.size, self._copier.ops
         arrays: dict[str, Joined] = {}
         with self._copier.working():
@@ -137,11 +137,11 @@ class Feed:
     def _left_on_host(self, table: Table) -> Table:
         return Table([table[output.schema.name] for output in self._rest])
 
-    def _chunk(self, arrays: dict[str, Joined], rest: Batches) -> Chunk:
+    def _chunk(self, arrays: dict[str, Joined], rest: Batches) -> DeviceChunk:
         parts = {key: self._copier.split(*whole) for key, whole in arrays.items()}
-        return Chunk([whole.array for whole in arrays.values()], parts, rest)
+        return DeviceChunk([whole.array for whole in arrays.values()], parts, rest)
 
-    def _streams(self, chunk: Chunk) -> Streams:
+    def _streams(self, chunk: DeviceChunk) -> Streams:
         streams: Streams = {key: iter(parts) for key, parts in chunk.parts.items()}
         if streams:  # every batch draws on every stream, so one can speak for all
             key = next(iter(streams))
@@ -165,8 +165,8 @@ class Feed:
 
 
 def _works(
-    prepare: Callable[[Batches], Chunk], each: Iterator[Batches]
-) -> Iterator[Callable[[], Chunk]]:
+    prepare: Callable[[Batches], DeviceChunk], each: Iterator[Batches]
+) -> Iterator[Callable[[], DeviceChunk]]:
     """An error in reading ahead waits its turn, so that the batches before it are delivered."""
     try:
         yield from map(partial(partial, prepare), each)

@@ -15,7 +15,7 @@ from merlin_arrow.errors import DataError, StateError
 from merlin_arrow.pipeline import passes, shares
 from merlin_arrow.pipeline.batching import Batches, dicts, tensor_batches
 from merlin_arrow.pipeline.engine import Run
-from merlin_arrow.pipeline.feed import Feed, loader_device
+from merlin_arrow.pipeline.feed import DeviceFeed, loader_device
 from merlin_arrow.pipeline.finishing import Finisher
 from merlin_arrow.pipeline.iteration import Count, Iteration
 from merlin_arrow.pipeline.plan import Plan
@@ -96,8 +96,7 @@ class Loader:
     @property
     def epoch(self) -> int:
         """The epoch that the next iteration will be."""
-        with self._progress.record() as record:
-            return int(record["next"].epoch)
+        return int(self._following().epoch)
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next iteration this epoch, from 0. One that is about to resume still does."""
@@ -115,7 +114,7 @@ class Loader:
 
     def __len__(self) -> int:
         """The steps in a whole epoch."""
-        if not self._plan.is_counted or self._plan.is_endless:
+        if not self._plan.has_length:
             raise TypeError("The number of rows is not known, so the loader has no length")
         return self._steps(Position())
 
@@ -211,8 +210,7 @@ class Loader:
         if self._device is not None:
             raise ValueError("tf.data works on the CPU. Leave out device=, or iterate the loader.")
         self._count, plan = None, self._plan
-        is_known = plan.is_counted and not plan.is_endless
-        return to_dataset(self, self._steps(self._following()) if is_known else None)
+        return to_dataset(self, self._steps(self._following()) if plan.has_length else None)
 
     def behind_wrapper(
         self, lane: int = 0, lanes: int = 1, token: str | None = None, is_flat: bool = False
@@ -296,7 +294,7 @@ class Loader:
         if self._device is not None:
             names = tuple(plan.schema.column_names)
             form = backend.name, names, repr((self._options, self._labels)), finish.dtypes
-            feed = Feed(backend, self._device, tensors.outputs, finish, form)
+            feed = DeviceFeed(backend, self._device, tensors.outputs, finish, form)
 
         def one_pass(cut: Cut, epoch: int) -> tuple[Run, Iterator[Any]]:
             if feed:

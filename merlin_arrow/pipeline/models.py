@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from merlin_arrow.pipeline.steps import name_of
+from merlin_arrow.pipeline.returned import name_of
 from merlin_arrow.schema.schema import Names
 from merlin_arrow.table.packing import Ragged
 
@@ -44,7 +44,9 @@ class Model:
     ) -> None:
         if (function is None) == (load is None):
             raise TypeError("Give a model's function, or load=, a function that returns it.")
-        self.source = Source(_callable(load if function is None else function), function is None)
+        self.source = ModelSource(
+            _callable(load if function is None else function), function is None
+        )
         given = {
             "to": to,
             "device": device,
@@ -63,7 +65,7 @@ class Model:
         return f"<Model {self.source}>"
 
 
-class Source:
+class ModelSource:
     """A model's function in this process. What was loaded is left out of a pickle."""
 
     def __init__(self, given: Callable[..., Any], is_loader: bool) -> None:
@@ -72,7 +74,7 @@ class Source:
         self._locks: dict[int, threading.Lock] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Source, (self._given, self._is_loader)
+        return ModelSource, (self._given, self._is_loader)
 
     def __str__(self) -> str:
         # Not the repr of a model, which can be pages long.

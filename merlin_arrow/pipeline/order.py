@@ -37,6 +37,14 @@ class Window(NamedTuple):
     seed: int | None
     """Of the permutation of the pieces' rows; None leaves them in order."""
 
+    def origin(self, row: int) -> tuple[int, int]:
+        """The group, and the row in it, of a row of the pieces laid end to end."""
+        for piece in self.pieces:
+            if row < piece.stop - piece.start:
+                break
+            row -= piece.stop - piece.start
+        return piece.group, piece.start + row
+
 
 def shuffled_windows(sizes: Sequence[int], shuffle: Shuffle, epoch: int) -> Iterator[Window]:
     """Permute the row groups, pack them into windows, and give each window a seed."""

@@ -12,10 +12,10 @@ import numpy as np
 
 from merlin_arrow.pipeline import passes, shares
 from merlin_arrow.pipeline.inputs.base import typical_bytes
-from merlin_arrow.pipeline.inputs.synthetic import empty_table
 from merlin_arrow.pipeline.plan import Plan
 from merlin_arrow.pipeline.shares import Cut
 from merlin_arrow.table import Table
+from merlin_arrow.table.empty import empty_table
 
 _PART_BYTES = 256 << 20
 # Several, so that a worker which is slow, or starts late, does not hold up the end.

@@ -15,11 +15,11 @@ from merlin_arrow.pipeline import shares
 from merlin_arrow.pipeline.assembly import Finish, Visit, delivered, run_steps
 from merlin_arrow.pipeline.batching import Batches, joined, whole_batches
 from merlin_arrow.pipeline.engine import Run
-from merlin_arrow.pipeline.inputs.synthetic import empty_table
 from merlin_arrow.pipeline.order import Window
 from merlin_arrow.pipeline.plan import Limit, Plan, Stretch
 from merlin_arrow.pipeline.shares import Cut, Phase, Ranges
 from merlin_arrow.table import Table
+from merlin_arrow.table.empty import empty_table
 
 _SAMPLE_ROWS = 16
 _ROWS_IN_A_TURN = 32

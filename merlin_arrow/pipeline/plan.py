@@ -134,6 +134,10 @@ class Plan:
         return not self.is_stream and all(step.keeps_rows for step in self.steps)
 
     @property
+    def has_length(self) -> bool:
+        return self.is_counted and not self.is_endless
+
+    @property
     def is_random(self) -> bool:
         return any(step.is_random for step in self.steps)
 

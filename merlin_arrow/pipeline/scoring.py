@@ -21,13 +21,14 @@ from merlin_arrow.errors import Error, SchemaError
 from merlin_arrow.pipeline import passes
 from merlin_arrow.pipeline.batching import Batches, dicts, tensor_batches
 from merlin_arrow.pipeline.engine import load_kernels
-from merlin_arrow.pipeline.inputs.synthetic import empty_table
-from merlin_arrow.pipeline.models import Function, Model, Source
+from merlin_arrow.pipeline.models import Function, Model, ModelSource
 from merlin_arrow.pipeline.plan import Plan
-from merlin_arrow.pipeline.steps import Key, Map, inferred, owned
+from merlin_arrow.pipeline.returned import inferred, owned
+from merlin_arrow.pipeline.steps import Key, Map
 from merlin_arrow.schema import Schema
 from merlin_arrow.schema.schema import Names
 from merlin_arrow.table import Column, Table, convert, table
+from merlin_arrow.table.empty import empty_table
 from merlin_arrow.table.layout import Layout, concat_rows
 from merlin_arrow.table.packing import Packing
 from merlin_arrow.table.tensors import Output, TensorPlan
@@ -38,7 +39,7 @@ SHARED_OPTIONS = ["device", "columns", "fill", "mask", "ragged", "stack", "neste
 _MATRIX = "matrix of features"
 
 
-class Feed:
+class ModelFeed:
     """How rows become a model's batches. Planned once; nothing in a batch is shared."""
 
     def __init__(self, schema: Schema, options: Mapping[str, Any]) -> None:
@@ -67,7 +68,7 @@ class Feed:
             load_kernels()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Feed, self._arguments
+        return ModelFeed, self._arguments
 
     def batches(self, given: Table, size: int) -> Iterator[Any]:
         """`given` holds a whole number of batches, or no rows."""
@@ -104,8 +105,8 @@ class Feed:
 class Scorer:
     """One model over tables that have its columns."""
 
-    def __init__(self, name: str, source: Source, schema: Schema, options: Mapping[str, Any]):
-        self.name, self._source, self.feed = name, source, Feed(schema, options)
+    def __init__(self, name: str, source: ModelSource, schema: Schema, options: Mapping[str, Any]):
+        self.name, self._source, self.feed = name, source, ModelFeed(schema, options)
         self._is_shared = bool(options.get("concurrent"))
         self._maker = f"The model {name!r}"
         self.schema = Schema.of(options.get("schema", ()))

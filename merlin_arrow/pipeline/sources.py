@@ -7,18 +7,18 @@ from contextlib import closing
 from functools import partial
 from typing import Any
 
-from merlin_arrow.errors import ColumnNotFoundError, SchemaError
+from merlin_arrow.errors import ColumnNotFoundError, SchemaError, whole_number
 from merlin_arrow.io import IpcSource, ParquetSource, Source
 from merlin_arrow.io.described import Described, described
 from merlin_arrow.io.files import Paths
 from merlin_arrow.pipeline import passes
-from merlin_arrow.pipeline.dataset import Dataset, whole_number
+from merlin_arrow.pipeline.dataset import Dataset
 from merlin_arrow.pipeline.inputs import ray_data
 from merlin_arrow.pipeline.inputs.files import FileInput
 from merlin_arrow.pipeline.inputs.memory import ArrowInput, MemoryInput, StreamInput
 from merlin_arrow.pipeline.inputs.synthetic import SyntheticInput
 from merlin_arrow.pipeline.plan import Plan
-from merlin_arrow.pipeline.steps import inferred, name_of, owned
+from merlin_arrow.pipeline.returned import inferred, name_of, owned
 from merlin_arrow.schema import ColumnSchema, Schema, declared
 from merlin_arrow.schema.schema import Names
 from merlin_arrow.table import Table, table
@@ -142,7 +142,7 @@ def _dataset(source: Source, schema: Any, is_whole: bool) -> Dataset:
 
 def _first_rows(source: Source, wanted: ColumnSchema) -> Layout | None:
     """The start of a column that is declared fixed with no size."""
-    if not source.groups or all(dim.is_ragged or dim.is_fixed for dim in wanted.shape.dims[1:]):
+    if not source.groups or not any(dim.is_unsized for dim in wanted.shape.dims[1:]):
         return None
     rows = min(source.groups[0].rows, _ROWS_TO_FIND_A_SIZE)
     plan = Plan.of(FileInput(source), source.schema.select(wanted.name))

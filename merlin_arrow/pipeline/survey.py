@@ -13,13 +13,13 @@ from functools import partial
 from typing import Any, TypeVar
 
 from merlin_arrow.backends.cores import usable_cores
-from merlin_arrow.pipeline import passes, shares
+from merlin_arrow.pipeline import derived, passes, shares
 from merlin_arrow.pipeline.dataset import Dataset, finite_plan
 from merlin_arrow.pipeline.inputs.files import FileInput
 from merlin_arrow.pipeline.inputs.ray_data import is_ray_data
 from merlin_arrow.pipeline.plan import Plan
-from merlin_arrow.pipeline.sinks import tables_of
 from merlin_arrow.pipeline.sources import dataset
+from merlin_arrow.pipeline.streams import tables_of
 from merlin_arrow.table import Table
 
 _LEAST_THREADED_BYTES = 8 << 20
@@ -55,9 +55,9 @@ def measured(
     if isinstance(part, Table):
         yield from _in_memory(part, work_for)
         return
-    plan = Dataset(part).select(names)._plan
+    plan = finite_plan(Dataset(part).select(names))
     if plan.batch_steps or (plan.batch_size and not plan.is_counted):
-        plan = Dataset(plan)._restarted()  # its rows depend on its batches
+        plan = derived.restarted(plan)  # its rows depend on its batches
     ranges = passes.whole_cut(plan).ranges
     plan = replace(plan, batch_size=None, drop_last=False)
     if isinstance(plan.input, FileInput):
@@ -70,7 +70,7 @@ def measured(
 
 
 def _in_memory(table: Table, work_for: Callable[[Table], Callable[[], T]]) -> list[tuple[int, T]]:
-    rows, sizes = len(table), [sum(x.nbytes for x in c.layout.arrays()) for c in table.columns]
+    rows, sizes = len(table), [c.layout.array_bytes() for c in table.columns]
     if sum(sizes) < _LEAST_THREADED_BYTES:
         return [(rows, work_for(table)())]
     threads = usable_cores()
@@ -96,8 +96,4 @@ def locate(plan: Plan, row: int) -> str | None:
         from merlin_arrow.backends.scatter import Permutation
 
         row = int(Permutation((window.rows, window.seed)).sources()[row])
-    for group, first, stop in window.pieces:
-        if first + row < stop:
-            return plan.input.locate(group, first + row)
-        row -= stop - first
-    raise AssertionError("A window has as many rows as its pieces")
+    return plan.input.locate(*window.origin(row))

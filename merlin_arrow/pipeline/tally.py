@@ -12,6 +12,7 @@ from merlin_arrow.backends import HostArray
 from merlin_arrow.backends.deferred import may_import
 from merlin_arrow.errors import SchemaError
 from merlin_arrow.schema import DType
+from merlin_arrow.schema.dtype import TEXT_KINDS
 from merlin_arrow.table.innermost import Values
 
 # What Arrow loses to the kernels on a string, in the elements that `may_import` counts.
@@ -136,7 +137,7 @@ def without_nan(values: pa.Array) -> pa.Array:
 
 
 def _suits_the_kernels(values: pa.Array) -> bool:
-    is_text = DType(values.type).name in ("string", "binary")
+    is_text = DType(values.type).name in TEXT_KINDS
     return is_text and len(values) > 0 and may_import("counting", _STRING_COST * len(values))
 
 

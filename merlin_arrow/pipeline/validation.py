@@ -10,10 +10,10 @@ from typing import Any
 
 from merlin_arrow.pipeline import survey
 from merlin_arrow.pipeline.inputs.files import FileInput
-from merlin_arrow.pipeline.inputs.synthetic import empty_table
 from merlin_arrow.pipeline.plan import Plan
 from merlin_arrow.schema import Schema, Violation
 from merlin_arrow.table import Table, checks
+from merlin_arrow.table.empty import empty_table
 
 _KINDS = ("missing", "dtype", "shape", "domain")
 

@@ -14,15 +14,15 @@ import pyarrow.compute as pc
 from merlin_arrow.backends import NUMPY, HostArray
 from merlin_arrow.backends.deferred import may_import
 from merlin_arrow.backends.numpy import HOST
-from merlin_arrow.errors import ConversionError, SchemaError
+from merlin_arrow.errors import ConversionError, SchemaError, whole_number
 from merlin_arrow.io import vocabularies
-from merlin_arrow.io.files import PathLike
-from merlin_arrow.io.urls import local_path
+from merlin_arrow.io.urls import PathLike, local_path
 from merlin_arrow.io.vocabularies import Entries, Ids
-from merlin_arrow.pipeline.dataset import Dataset, whole_number
-from merlin_arrow.pipeline.sinks import tables_of
+from merlin_arrow.pipeline.dataset import Dataset
+from merlin_arrow.pipeline.streams import tables_of
 from merlin_arrow.pipeline.tally import Tally, merged, ranked, tally_of, without_nan
 from merlin_arrow.schema import ColumnSchema, DType, Tags
+from merlin_arrow.schema.dtype import NUMBER_KINDS, TEXT_KINDS
 from merlin_arrow.schema.schema import Names
 from merlin_arrow.schema.tags import TagSet
 from merlin_arrow.table import Column, column
@@ -33,8 +33,6 @@ if TYPE_CHECKING:
     from merlin_arrow.backends.gathering import Strings
     from merlin_arrow.backends.hashing import HashTable
 
-_NUMBERS = ("bool", "int", "uint", "float")
-_TEXT = ("string", "binary")
 _FEWEST_TO_MERGE = 1 << 20
 # Arrow's search hashes all known values at each call, which costs as much as this many elements.
 _SEARCH_COST = 8
@@ -192,7 +190,7 @@ class Vocabulary:
         ids, keys, present = self.ids, values.array, values.present
         table = self._hash_table(len(keys))
         own, found = self._dtype, values.dtype
-        is_alike = found.kind == own.kind and (found.is_integer or found.name in _TEXT)
+        is_alike = found.kind == own.kind and (found.is_integer or found.name in TEXT_KINDS)
         if table is None or not is_alike:
             keys = self._comparable(values.to_arrow(), values.name)
             present = np.asarray(keys.is_valid()) if keys.null_count else None
@@ -248,7 +246,7 @@ class Vocabulary:
         if not dtype.is_opaque:
             masks = {} if present is None else {(0, OWN): present}
             return Layout(HOST.take(known, ids) if taken is None else taken, (), masks)
-        if dtype.name in _TEXT and may_import("gathering", len(ids)):
+        if dtype.name in TEXT_KINDS and may_import("gathering", len(ids)):
             return Layout(self._strings.take(ids, present))
         return Layout(known.take(ids))
 
@@ -267,17 +265,18 @@ class Vocabulary:
     def _comparable(self, values: pa.Array, name: str) -> pa.Array:
         """`values` in the one type that this vocabulary is searched in, with NaN as null."""
         own, found = self._dtype, DType(values.type)
-        family = next((x for x in (_NUMBERS, _TEXT) if own.kind in x), (own.kind,))
+        family = next((x for x in (NUMBER_KINDS, TEXT_KINDS) if own.kind in x), (own.kind,))
         if own.kind == "null":
             return values
-        if found.is_float and family is not _NUMBERS and not len(without_nan(values).drop_null()):
+        is_stray_float = found.is_float and family is not NUMBER_KINDS
+        if is_stray_float and not len(without_nan(values).drop_null()):
             values = pa.nulls(len(values))  # pandas makes floats of a column that has no value
         elif found.kind not in (*family, "null"):
             raise ConversionError(
                 f"{name!r} is {found}, but the vocabulary of {self.name!r} holds {own}",
                 "Cast the column first.",
             )
-        if family is _TEXT:
+        if family is TEXT_KINDS:
             return values.cast(pa.large_binary())
         wide = DType(
             {"bool": "int64", "int": "int64", "uint": "uint64", "float": "float64"}.get(
@@ -294,7 +293,7 @@ class Vocabulary:
         if (
             self._table is None
             and len(self)
-            and (self._dtype.kind in _TEXT or self._keys.type.bit_width == 64)
+            and (self._dtype.kind in TEXT_KINDS or self._keys.type.bit_width == 64)
             and may_import("hashing", _SEARCH_COST * (len(self) + size))
         ):
             from merlin_arrow.backends.hashing import HashTable

@@ -76,7 +76,7 @@ class ColumnSchema:
         is_ragged: bool | None = None,
         value_count: Any = None,
     ) -> None:
-        _check_name(name)
+        checked_name(name)
         given = dict(properties or {})
         counts = [value_count, given.pop("value_count", None)]
         try:
@@ -167,7 +167,7 @@ class ColumnSchema:
 
     def with_name(self, name: str) -> ColumnSchema:
         """A copy under another name, and so outside any record."""
-        _check_name(name)
+        checked_name(name)
         return self if name == self.name else self.evolve(name=name, parents=())
 
     def with_dtype(self, dtype: Any) -> ColumnSchema:
@@ -198,9 +198,10 @@ class ColumnSchema:
         return f"ColumnSchema({', '.join(parts)})"
 
 
-def _check_name(name: object) -> None:
+def checked_name(name: object) -> str:
     if not isinstance(name, str):
         raise SchemaError(f"A column's name must be a string, not {name!r}")
+    return name
 
 
 def _check_domain(domain: Any) -> None:

@@ -21,15 +21,18 @@ def chosen_dtype(found: DType, declared: ColumnSchema) -> DType:
     return wanted if is_signed_number and declared.doubt == "sign" else found
 
 
+def other_shape(found: ColumnSchema, declared: ColumnSchema) -> str:
+    return (
+        f"{found.name!r} is declared with the shape {declared.shape.as_tuple}, "
+        f"but the data has {found.shape.as_tuple}"
+    )
+
+
 def completed(found: ColumnSchema, declared: ColumnSchema) -> ColumnSchema:
     """`declared`, with what it leaves open taken from the data's own schema."""
     dims = declared.shape.dims or found.shape.dims
     if len(dims) != len(found.shape):
-        raise SchemaError(
-            f"{found.name!r} is declared with the shape {declared.shape.as_tuple}, "
-            f"but the data has {found.shape.as_tuple}",
-            "Correct the shape with schema=.",
-        )
+        raise SchemaError(other_shape(found, declared), "Correct the shape with schema=.")
     column = found.with_shape((None, *dims[1:])).with_tags(declared.tags)
     column = column.with_dtype(chosen_dtype(found.dtype, declared))
     if [parent[:2] for parent in column.parents] == [parent[:2] for parent in declared.parents]:

@@ -13,6 +13,10 @@ import pyarrow as pa
 
 from merlin_arrow.errors import BackendUnavailableError, SchemaError
 
+NUMBER_KINDS = ("bool", "int", "uint", "float")
+TEXT_KINDS = ("string", "binary")
+"""These are also the names of the two dtypes whose values vary in length."""
+
 _SIMPLE: dict[str, tuple[str, pa.DataType]] = {
     "bool": ("bool", pa.bool_()),
     **{

@@ -1,4 +1,4 @@
-"""HTML for notebooks. Every cell is escaped, so names and values stay text."""
+"""Text for people: counts, and HTML for notebooks, in which names and values stay text."""
 
 from __future__ import annotations
 

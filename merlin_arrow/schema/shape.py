@@ -60,6 +60,11 @@ class Dimension(_Frozen):
         return not self.is_uniform
 
     @property
+    def is_unsized(self) -> bool:
+        """Whether it has one length, which only the data shows."""
+        return self.is_uniform and not self.is_fixed
+
+    @property
     def size(self) -> Size:
         """The short form that `of` accepts."""
         if self.is_fixed:

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from merlin_arrow.backends import HostArray, Primitives
+from merlin_arrow.backends.memory import bitmap
 from merlin_arrow.backends.numpy import HOST
 from merlin_arrow.schema import ColumnSchema, Dimension, DType, Parent
 from merlin_arrow.schema.arrow import RAGGED_TYPES, tensor_shape
@@ -95,7 +96,7 @@ def _build(leaves: list[Descent], like: pa.DataType | None) -> pa.Array:
         storage = _build(leaves, like.storage_type)
         return like.wrap_array(storage) if storage.type == like.storage_type else storage
     first = agreed(leaves)
-    rows, validity = first.layout.rows(HOST), _packed(first.present)
+    rows, validity = first.layout.rows(HOST), bitmap(first.present)
     if first.record:
         fields, children = zip(*fields_of(leaves, like, _build), strict=True)
         return pa.Array.from_buffers(pa.struct(fields), rows, [validity], children=children)
@@ -175,17 +176,13 @@ def _ragged(
     return pa.large_list(item), [offsets]
 
 
-def _packed(bits: HostArray | None) -> pa.Buffer | None:
-    return None if bits is None else pa.py_buffer(np.packbits(bits, bitorder="little"))
-
-
 def _values(
     values: HostArray | pa.Array, dtype: DType, validity: pa.Buffer | None, like: pa.DataType | None
 ) -> pa.Array:
     if isinstance(values, pa.Array):
         return flavoured(values, dtype, like)
     if dtype.kind == "bool":
-        data = _packed(values)
+        data = bitmap(values)
     else:
         stored = np.float32 if dtype.name == "bfloat16" else dtype.storage
         data = pa.py_buffer(np.require(values, stored, ["C", "A"]))

@@ -14,7 +14,8 @@ from merlin_arrow.backends.casting import checked_cast, holds_all, kept_by_cast
 from merlin_arrow.backends.numpy import HOST
 from merlin_arrow.errors import ConversionError
 from merlin_arrow.schema import ColumnSchema, Dimension, DType, Schema
-from merlin_arrow.schema.declared import chosen_dtype
+from merlin_arrow.schema.declared import chosen_dtype, other_shape
+from merlin_arrow.schema.dtype import NUMBER_KINDS, TEXT_KINDS
 from merlin_arrow.schema.findings import Kind, Violation
 from merlin_arrow.table import measures
 from merlin_arrow.table.column import Column
@@ -27,8 +28,8 @@ Rule = tuple[str, Kind, int]
 """A column, a kind of violation, and for a shape the dimension."""
 Found = dict[Rule, Violation]
 
-_NUMBERS = {"bool", "int", "uint", "float"}
-_TEXT = {"string", "binary"}
+_NUMBERS = set(NUMBER_KINDS)
+_TEXT = set(TEXT_KINDS)
 # Tensors hold times as integers, and TensorFlow has one type for text.
 _KINDRED = (_NUMBERS | {"decimal"}, {"temporal", "int"}, _TEXT)
 
@@ -46,14 +47,14 @@ class Demands(NamedTuple):
 
 def unsized(schema: Schema) -> list[ColumnSchema]:
     """The columns that are declared fixed, with no size."""
-    return [c for c in schema if any(d.is_uniform and not d.is_fixed for d in c.shape.dims[1:])]
+    return [c for c in schema if any(d.is_unsized for d in c.shape.dims[1:])]
 
 
 def sized(declared: ColumnSchema, table: Table) -> ColumnSchema:
     """With each size that is left open set by the first list in `table` that fits the bounds."""
     dims, found = list(declared.shape.dims), table.schema.get(declared.name)
     for level, dim in enumerate(dims[1:]) if found and len(found.shape) == len(dims) else ():
-        if dim.is_uniform and not dim.is_fixed:
+        if dim.is_unsized:
             column = table[declared.name]
             lengths, real = measures.lengths(column, level), measures.real(column, level)
             fits = ~_outside(lengths, dim.min, dim.max) & (True if real is None else real)
@@ -158,11 +159,7 @@ def _of_shape(column: Column, declared: ColumnSchema) -> Iterator[tuple[Violatio
     # Python rows without any values do not show how deep their lists go.
     is_shallow = found.dtype.kind == "null" and len(found.shape) < len(dims)
     if dims and len(dims) != len(found.shape) and not is_shallow:
-        finding = (
-            f"{found.name!r} is declared with the shape {declared.shape.as_tuple}, "
-            f"but the data has {found.shape.as_tuple}"
-        )
-        yield Violation(found.name, "shape", finding), 0
+        yield Violation(found.name, "shape", other_shape(found, declared)), 0
         return
     for level, dim in enumerate(dims[1 : len(found.shape)]):
         if dim.size is None:

@@ -137,11 +137,8 @@ class Column(Traceable):
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         dtype = self.schema.dtype
         if self.backend == "torch" and dtype.kind == "uint" and dtype.name != "uint8":
-            return Column.to, (
-                self.to("numpy"),
-                "torch",
-                self.device,
-            )  # torch cannot unpickle its own
+            # torch cannot unpickle its own.
+            return Column.to, (self.to("numpy"), "torch", self.device)
         if self.layout.is_opaque:  # of which Arrow would pickle all that it is a slice of
             layout = self.layout._replace(values=pa.concat_arrays([self.values]))
             return Column, (self.schema, layout, self.framework)

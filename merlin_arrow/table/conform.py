@@ -14,14 +14,13 @@ from merlin_arrow.backends.torch import constant
 from merlin_arrow.errors import ConversionError, SchemaError
 from merlin_arrow.schema import ColumnSchema, Dimension, DType
 from merlin_arrow.schema.declared import completed
+from merlin_arrow.schema.dtype import NUMBER_KINDS, TEXT_KINDS
 from merlin_arrow.table import layout as layouts
 from merlin_arrow.table.arrow_import import import_array
 from merlin_arrow.table.flat import first_changed, flattened, refilled
 from merlin_arrow.table.layout import OWN, Layout
 from merlin_arrow.table.transfer import beside, cast_on_device, cast_values, compute, to_host
 
-_TEXT = ("string", "binary")
-_NUMBERS = ("bool", "int", "uint", "float")
 _STORED_REMEDY = "That is the dtype in its stored schema. Choose the dtype with schema=."
 _CAST_REMEDY = "Choose a dtype that holds every value."
 
@@ -30,7 +29,7 @@ def declare(found: ColumnSchema, declared: ColumnSchema, first: Layout | None) -
     """`declared`, completed from what the data has: `found`, and the layout `first`."""
     column = completed(found, declared)
     dims = [
-        _size_in_data(found, first, depth) if dim.is_uniform and not dim.is_fixed else dim
+        _size_in_data(found, first, depth) if dim.is_unsized else dim
         for depth, dim in enumerate(column.shape.dims)
     ]
     return column if tuple(dims) == column.shape.dims else column.with_shape(dims)
@@ -75,7 +74,7 @@ def _cast(
     name = found.name
     if not layout.is_opaque and backend.is_traced(layout.values):
         return _cast_traced(layout, backend, found, dtype)
-    is_numeric = found.dtype.kind in _NUMBERS and dtype.kind in _NUMBERS
+    is_numeric = found.dtype.kind in NUMBER_KINDS and dtype.kind in NUMBER_KINDS
     remedy = _STORED_REMEDY if exact else _CAST_REMEDY
     if is_numeric and backend.cuda_index(layout.values) is not None:
         narrow = backend.narrowed(dtype.storage)
@@ -84,7 +83,7 @@ def _cast(
     host = to_host(layout, backend)
     if not is_numeric:
         host = _cast_in_arrow(host, found, dtype)
-        exact = exact and found.dtype.kind not in _TEXT  # "0.1" names the nearest float
+        exact = exact and found.dtype.kind not in TEXT_KINDS  # "0.1" names the nearest float
     if not dtype.is_opaque:
         host = cast_values(host, dtype.storage, name, remedy, exact)
         narrow, remedy = backend.narrowed(dtype.storage), backend.narrowing_remedy
@@ -118,17 +117,17 @@ def _cast_traced(layout: Layout, backend: Backend, found: ColumnSchema, dtype: D
 @constant
 def _is_widening(backend: str, source: str, target: str) -> bool:
     old, new = DType(source), DType(target)
-    is_number = old.kind in _NUMBERS and new.kind in _NUMBERS
+    is_number = old.kind in NUMBER_KINDS and new.kind in NUMBER_KINDS
     return is_number and holds_all(Backend.registered[backend].narrowed(new.storage), old.storage)
 
 
 def _cast_in_arrow(host: Layout, found: ColumnSchema, dtype: DType) -> Layout:
     """Casts to and from times, text and decimals."""
-    given, is_text = flattened(host, found), found.dtype.kind in _TEXT
+    given, is_text = flattened(host, found), found.dtype.kind in TEXT_KINDS
     try:
         # Text is parsed in full, and then narrowed as any float is.
         cast = given.cast(pa.float64() if is_text and dtype.is_float else dtype.arrow)
-        is_exact = is_text or dtype.kind in _TEXT or found.dtype.kind == "null"
+        is_exact = is_text or dtype.kind in TEXT_KINDS or found.dtype.kind == "null"
         lost = None if is_exact else first_changed(given, cast)
     except pa.ArrowException as error:
         raise ConversionError(

@@ -7,8 +7,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from merlin_arrow.errors import ConversionError, SchemaError, too_deep
+from merlin_arrow.errors import ConversionError, too_deep
 from merlin_arrow.schema import Schema
+from merlin_arrow.schema.column import checked_name
 from merlin_arrow.table.column import Column
 from merlin_arrow.table.groups import grouped, is_arrow_producer, paired
 from merlin_arrow.table.leaves import from_arrow, leaves, produced, unwrapped
@@ -90,7 +91,7 @@ def _read(data: Any, nested: bool) -> Table | Column:
     if isinstance(data, Mapping):
         for check in DICT_CHECKS:
             check(data)
-        return Table([leaf for name, x in paired(data) for leaf in leaves(_name(name), x)])
+        return Table([leaf for name, x in paired(data) for leaf in leaves(checked_name(name), x)])
     if isinstance(data, Records):
         members = read_any(data.fields)
         assert isinstance(members, Table)
@@ -112,9 +113,3 @@ def _read(data: Any, nested: bool) -> Table | Column:
 def _of_fields(fields: Iterable[pa.Field], arrays: Iterable[Any]) -> Table:
     pairs = zip(fields, arrays, strict=True)
     return Table([leaf for field, array in pairs for leaf in from_arrow(field, array)])
-
-
-def _name(key: Any) -> str:
-    if not isinstance(key, str):
-        raise SchemaError(f"A column's name must be a string, not {key!r}")
-    return key

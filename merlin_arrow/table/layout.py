@@ -58,6 +58,9 @@ class Layout(NamedTuple):
         yield from self.offsets
         yield from self.validity.values()
 
+    def array_bytes(self) -> int:
+        return sum(array.nbytes for array in self.arrays())
+
     def map(
         self, change: Callable[[Array], Array], offsets: Callable[[Array], Array] | None = None
     ) -> Layout:
@@ -165,11 +168,7 @@ def take_rows(ops: Primitives, layout: Layout, indices: Array) -> Layout:
     if layout.offsets:
         starts = ops.take(layout.offsets[0], indices)
         offsets = ops.offsets(ops.take(layout.offsets[0][1:], indices) - starts)
-        child = items(ops, layout)
-        if child.offsets or child.is_opaque:
-            child = take_rows(ops, child, ops.runs(starts, offsets))
-        else:
-            child = child.map(lambda array: ops.take_runs(array, starts, offsets))
+        child = take_runs(ops, items(ops, layout), starts, offsets)
         masks = {slot: ops.take(mask, indices) for slot, mask in layout.row_masks().items()}
         return ragged(child, offsets, masks)
     taken = layout.map(lambda array: ops.take(array, indices))
@@ -178,6 +177,13 @@ def take_rows(ops: Primitives, layout: Layout, indices: Array) -> Layout:
         chosen = pa.Array.from_buffers(pa.int64(), len(positions), [None, pa.py_buffer(positions)])
         return taken._replace(values=layout.values.take(chosen))
     return taken
+
+
+def take_runs(ops: Primitives, layout: Layout, starts: Array, offsets: Array) -> Layout:
+    """The runs of rows that begin at `starts` and have the lengths in `offsets`."""
+    if layout.offsets or layout.is_opaque:
+        return take_rows(ops, layout, ops.runs(starts, offsets))
+    return layout.map(lambda array: ops.take_runs(array, starts, offsets))
 
 
 def concat_rows(ops: Primitives, *parts: Layout) -> Layout:

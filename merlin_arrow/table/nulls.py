@@ -13,6 +13,7 @@ from merlin_arrow.backends.casting import checked_cast
 from merlin_arrow.backends.torch import constant
 from merlin_arrow.errors import ConversionError, NullError
 from merlin_arrow.schema import ColumnSchema, DType
+from merlin_arrow.schema.dtype import TEXT_KINDS
 from merlin_arrow.table import times
 from merlin_arrow.table.column import Column
 from merlin_arrow.table.flat import first_changed
@@ -68,7 +69,7 @@ def blank_value(schema: ColumnSchema, backend: Backend) -> Any:
     if not dtype.is_opaque:
         return 0
     width = dtype.arrow.byte_width if dtype.name.startswith("fixed") else 0
-    return fill_value(schema, backend, "\0" * width if dtype.kind in ("string", "binary") else 0)
+    return fill_value(schema, backend, "\0" * width if dtype.kind in TEXT_KINDS else 0)
 
 
 def value_mask(column: Column) -> Array | None:

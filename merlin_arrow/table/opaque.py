@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 import pyarrow as pa
 
+from merlin_arrow.backends.memory import bitmap
 from merlin_arrow.table.layout import OWN, Layout
 
 _VARIABLE = (pa.large_string(), pa.large_binary())
@@ -38,6 +39,5 @@ def from_bytes(layout: Layout, kind: pa.DataType) -> Layout:
         buffers, count, levels = [levels[-1], data], len(levels[-1]) - 1, levels[:-1]
     masks = dict(masks)
     present = masks.pop((len(levels), OWN), None)
-    bits = None if present is None else pa.py_buffer(np.packbits(present, bitorder="little"))
-    array = pa.Array.from_buffers(kind, count, [bits, *map(pa.py_buffer, buffers)])
+    array = pa.Array.from_buffers(kind, count, [bitmap(present), *map(pa.py_buffer, buffers)])
     return Layout(array, levels, masks)

@@ -14,6 +14,7 @@ from merlin_arrow.backends.numpy import HOST
 from merlin_arrow.backends.torch import constant
 from merlin_arrow.errors import ConversionError, SchemaError
 from merlin_arrow.schema import ColumnSchema, DType, Schema
+from merlin_arrow.schema.dtype import TEXT_KINDS
 from merlin_arrow.schema.schema import Names
 from merlin_arrow.table.column import Column
 from merlin_arrow.table.layout import Layout, fixed, items, ragged, real_values
@@ -108,7 +109,7 @@ class TensorPlan:
                 self._fills[name] = held
                 return
             note = f"It is {dtype}, which cannot hold the fill value {value!r}."
-        is_text = dtype.kind in ("string", "binary")
+        is_text = dtype.kind in TEXT_KINDS
         if dtype.is_opaque and not (is_text and target.has_strings):
             return
         if name in self._masked:

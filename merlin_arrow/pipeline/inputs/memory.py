@@ -33,7 +33,7 @@ def read_only(given: Table) -> Table:
 
 def _nbytes(column: Column) -> int:
     opaque = column.values.nbytes if column.layout.is_opaque else 0
-    return int(opaque + sum(array.nbytes for array in column.layout.arrays()))
+    return int(opaque + column.layout.array_bytes())
 
 
 class MemoryInput(ComputedInput):

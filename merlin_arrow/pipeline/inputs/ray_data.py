@@ -14,7 +14,7 @@ from merlin_arrow.errors import ConversionError, SchemaError
 from merlin_arrow.io import Piece
 from merlin_arrow.pipeline.inputs.base import ComputedInput, Input
 from merlin_arrow.pipeline.inputs.memory import StreamInput
-from merlin_arrow.pipeline.steps import inferred, owned
+from merlin_arrow.pipeline.returned import inferred, owned
 from merlin_arrow.schema import Schema
 from merlin_arrow.schema.markup import counted
 from merlin_arrow.table import Table, table

@@ -12,10 +12,10 @@ from merlin_arrow.backends.numpy import HOST
 from merlin_arrow.errors import SchemaError
 from merlin_arrow.io import Piece
 from merlin_arrow.pipeline.inputs.base import ComputedInput, digest, form, typical_bytes
-from merlin_arrow.schema import ColumnSchema, Dimension, Schema, Tags
+from merlin_arrow.schema import ColumnSchema, Schema, Tags
 from merlin_arrow.schema.markup import counted
 from merlin_arrow.table import Column, Table
-from merlin_arrow.table import layout as layouts
+from merlin_arrow.table.empty import in_lists
 from merlin_arrow.table.layout import Layout
 
 _GROUP_BYTES = 8 << 20
@@ -23,23 +23,6 @@ _MOST_GROUPS = 1 << 24
 _SPREAD = 10  # of a list's length, where the shape sets no greatest
 _VALUES = 1000  # that a column has, where its domain sets no bounds
 _DAY_MS = 86_400_000
-
-
-def empty_table(schema: Schema) -> Table:
-    def empty(column: ColumnSchema) -> Column:
-        dtype = column.dtype
-        layout = Layout(pa.nulls(0, dtype.arrow) if dtype.is_opaque else np.empty(0, dtype.storage))
-        for dim in reversed(column.shape.dims[1:]):
-            layout = _lists(layout, dim, np.zeros(1, np.int64))
-        return Column(column, layout)
-
-    return Table(list(map(empty, schema)), schema)
-
-
-def _lists(child: Layout, dim: Dimension, offsets: HostArray) -> Layout:
-    if dim.is_fixed:
-        return layouts.fixed(HOST, child, len(offsets) - 1, dim.min, {})
-    return layouts.ragged(child, offsets, {})
 
 
 class SyntheticInput(ComputedInput):
@@ -74,7 +57,7 @@ class SyntheticInput(ComputedInput):
             rows = int(levels[-1][1][-1])
         layout = Layout(_values(column, rows, generator(column.name)))
         for dim, offsets in reversed(levels):
-            layout = _lists(layout, dim, offsets)
+            layout = in_lists(layout, dim, offsets)
         return Column(column, layout)
 
     def describe(self) -> list[str]:
@@ -92,7 +75,7 @@ class SyntheticInput(ComputedInput):
 def _completed(column: ColumnSchema) -> ColumnSchema:
     if column.dtype.kind in ("unknown", "struct"):
         raise SchemaError(f"{column.name!r} has no dtype", "Give it one to make up values for it.")
-    if any(dim.is_uniform and not dim.is_fixed for dim in column.shape.dims[1:]):
+    if any(dim.is_unsized for dim in column.shape.dims[1:]):
         raise SchemaError(f"{column.name!r} is fixed, but has no size", "State it in dims.")
     return column.with_dtype(column.dtype).with_shape((None, *column.shape.dims[1:]))
 

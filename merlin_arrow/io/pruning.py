@@ -12,9 +12,9 @@ import pyarrow.compute as pc
 import pyarrow.dataset as ds
 import pyarrow.fs
 
-from merlin_arrow.io import ParquetSource
 from merlin_arrow.io.chunks import statistics
 from merlin_arrow.io.footer import reading
+from merlin_arrow.io.parquet import ParquetSource
 from merlin_arrow.io.source import RowGroup
 from merlin_arrow.schema import Schema
 
