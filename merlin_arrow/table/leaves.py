@@ -244,7 +244,7 @@ def _through_arrow(name: str, host: HostArray, empty: pa.DataType | None = None)
         try:
             is_time = host.dtype.kind in "Mm"
             flat = (
-                times.from_numpy(np.ma.filled(flat, flat.dtype.type("NaT")))
+                times.from_numpy(np.ma.filled(flat, np.array("NaT", flat.dtype)))
                 if is_time
                 else pa.array(flat)
             )
