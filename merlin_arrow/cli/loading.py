@@ -36,7 +36,7 @@ def load(
     ):
         before = _peak_memory()
         timings = [_epoch(loader, data.rows) for _ in range(epochs)]
-    peak = _peak_memory()
+    peak = max(before, _peak_memory())  # Linux counts roughly, so its peak can fall
     document = {
         "backend": to,
         "rows": data.rows,
