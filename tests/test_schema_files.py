@@ -237,7 +237,7 @@ def native(**column):
         (native(name="a", dims=[None, {"min": 3, "max": 2}]), "greater than its max"),
         (native(name="a", tags="target"), "where a list belongs"),
         (native(name="a", parents=[{"field": "b"}]), "groups around 'a'"),
-        ('{"feature": [{"name": "a"},]}', "line 1 column 28"),
+        ('{"feature": [{"name": "a"},,]}', "line 1 column 28"),
         ('{"feature": [{"name": "a", "valuecount": {}}]}', "valuecount"),
         ('{"feature": [{"name": "a", "type": "INTEGER"}]}', "INTEGER"),
         ('{"feature": [{"name": "a"}, {"name": "a", "type": "INT"}]}', "Two columns are named 'a'"),
