@@ -3,10 +3,14 @@ BIN := .venv/bin
 DATA ?= build/data
 BENCH ?=
 WHEELS ?= wheels
+ENVS ?= build/envs
+PYTHONS ?= python3.12 python3.13
+TESTS ?=
 
 .PHONY: demo docs test test-slow test-gpu test-merlin lint format support-table clean \
 	bench bench-cli bench-convert bench-files bench-frameworks bench-gpu bench-memory bench-metrics \
-	bench-operators bench-peers bench-remote bench-training bench-vocabularies bench-wide
+	bench-operators bench-peers bench-remote bench-training bench-vocabularies bench-wide \
+	test-install test-lowest test-python test-pythons
 
 # $(call environment,FOLDER,PIP ARGUMENTS)
 define environment
@@ -67,6 +71,38 @@ bench-gpu: build/gpu/ready
 
 test-merlin: .venv-merlin/overlay/ready
 	$(BIN)/pytest -q -m merlin
+
+test-install: .venv/ready
+	$(BIN)/pytest -q tests/installs.py $(TESTS)
+
+# Each lower bound in pyproject.toml becomes a pin.
+$(ENVS)/lowest/ready: pyproject.toml requirements-dev.txt
+	rm -rf $(@D) && mkdir -p $(@D)
+	grep -Ev '^(import-linter|mypy|ruff)' requirements-dev.txt > $(@D)/requirements.txt
+	grep -Eo '"[a-z0-9-]+>=[0-9.]+"' pyproject.toml | grep -v setuptools \
+		| sed 's/"//g; s/>=/==/; s/tensorflow==/tensorflow-cpu==/' > $(@D)/pins.txt
+	$(call environment,$(@D),-r $(@D)/requirements.txt -c $(@D)/pins.txt)
+	touch $@
+
+test-lowest: $(ENVS)/lowest/ready
+	$(<D)/bin/pytest -q -m "not slow and not merlin" $(TESTS)
+
+# These need no torch, which takes gigabytes for each Python.
+PORTABLE := $(patsubst %,tests/test_%.py,engine finding_files metrics_streaming ops order ranks \
+	schema_files stored_schemas) tests/test_parquet.py::test_any_nesting
+PYTHON_ENV = $(ENVS)/$(subst /,-,$(PYTHON))
+
+$(PYTHON_ENV)/ready: pyproject.toml
+	$(call environment,$(@D),-e ".[jax]" tensorflow-cpu pandas hypothesis jsonschema pytest \
+		pytest-timeout "setuptools>=70.1")
+	touch $@
+
+test-python: $(PYTHON_ENV)/ready
+	$(<D)/bin/pytest -q -m "not slow" -k "not torch" $(PORTABLE)
+	$(<D)/bin/pytest -q -k "wheel and not torch" tests/installs.py
+
+test-pythons:
+	set -e; for python in $(PYTHONS); do $(MAKE) test-python PYTHON=$$python; done
 
 lint: .venv/ready
 	$(BIN)/ruff check .
