@@ -244,7 +244,7 @@ def _through_arrow(name: str, host: HostArray, empty: pa.DataType | None = None)
         try:
             is_time = host.dtype.kind in "Mm"
             flat = (
-                times.from_numpy(np.ma.filled(flat, np.array("NaT", flat.dtype)))
+                times.from_numpy(np.ma.filled(flat, np.full(1, "NaT", flat.dtype)[0]))
                 if is_time
                 else pa.array(flat)
             )
