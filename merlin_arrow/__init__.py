@@ -16,13 +16,25 @@ from merlin_arrow.errors import (
     SchemaError,
     StateError,
 )
-from merlin_arrow.schema import ColumnSchema, Dimension, Domain, DType, Schema, Shape, Tags
+from merlin_arrow.schema import (
+    Change,
+    ColumnSchema,
+    Dimension,
+    Domain,
+    DType,
+    Schema,
+    Shape,
+    Tags,
+    Violation,
+)
 from merlin_arrow.table import Column, Table, column, concat, convert, table
 
 if TYPE_CHECKING:
+    from merlin_arrow.integrations.ray import Ray
     from merlin_arrow.pipeline import (
         Dataset,
         Loader,
+        Model,
         TensorSpec,
         Vocabulary,
         dataset,
@@ -32,12 +44,14 @@ if TYPE_CHECKING:
         write_ipc,
         write_parquet,
     )
+    from merlin_arrow.pipeline.inference import infer_schema
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Backend",
     "BackendUnavailableError",
+    "Change",
     "Column",
     "ColumnNotFoundError",
     "ColumnSchema",
@@ -50,7 +64,9 @@ __all__ = [
     "Domain",
     "Error",
     "Loader",
+    "Model",
     "NullError",
+    "Ray",
     "Schema",
     "SchemaError",
     "Shape",
@@ -58,12 +74,14 @@ __all__ = [
     "Table",
     "Tags",
     "TensorSpec",
+    "Violation",
     "Vocabulary",
     "available_backends",
     "column",
     "concat",
     "convert",
     "dataset",
+    "infer_schema",
     "metrics",
     "ops",
     "read_ipc",
@@ -81,7 +99,8 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if name in ("metrics", "ops"):
         return import_module(f"merlin_arrow.{name}")
-    return getattr(import_module("merlin_arrow.pipeline"), name)
+    module = {"Ray": "integrations.ray", "infer_schema": "pipeline.inference"}.get(name, "pipeline")
+    return getattr(import_module(f"merlin_arrow.{module}"), name)
 
 
 def __dir__() -> list[str]:

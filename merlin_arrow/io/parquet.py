@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from merlin_arrow.io.chunks import statistics
 from merlin_arrow.io.files import Paths, find_anywhere
 from merlin_arrow.io.footer import File, Footers, reading
 from merlin_arrow.io.pages import HEADER_BYTES, first_page, mean_dictionary_entry
@@ -18,6 +19,8 @@ from merlin_arrow.io.remote_path import Location, RemotePath, for_each
 from merlin_arrow.io.source import RowGroup, Source, by_file, row_groups
 from merlin_arrow.schema import ColumnSchema
 from merlin_arrow.schema.schema import Names
+
+_TEXT = ("string", "binary")
 
 
 class ParquetSource(Source):
@@ -65,18 +68,17 @@ class ParquetSource(Source):
         }
         with reading(file.path):
             stored = self.footers.footer(file).row_group(group.number)
-            chunks = {
-                leaf: stored.column(column.leaves[leaf.name])
+            chunks = [
+                (leaf, stored.column(column.leaves[leaf.name]))
                 for root, column in file.schema.columns.items()
                 for leaf in file.schema.inferred[root]
-            }
-            texts = [leaf for leaf in chunks if leaf.dtype.name in ("string", "binary")]
-            starts = [first_page(chunks[leaf]) for leaf in texts]
-            headers = file.read([(x, x + HEADER_BYTES) for x in starts]) if texts else []
+            ]
+            texts = {c.name: first_page(x) for c, x in chunks if c.dtype.name in _TEXT}
+            headers = file.read([(x, x + HEADER_BYTES) for x in texts.values()]) if texts else []
         entries = dict(zip(texts, map(mean_dictionary_entry, headers), strict=True))
-        for leaf, chunk in chunks.items():
+        for leaf, chunk in chunks:
             offsets = 8 * group.rows * leaf.shape.ragged_rank
-            sizes[leaf.name] = offsets + _value_bytes(leaf, chunk, entries.get(leaf))
+            sizes[leaf.name] = offsets + _value_bytes(leaf, chunk, entries.get(leaf.name))
         return sizes
 
     def first_nulls(self, names: Collection[str]) -> tuple[str, int, str] | None:
@@ -109,8 +111,8 @@ def _null_count(group: RowGroup, chunks: pq.RowGroupMetaData, column: ColumnSche
         return 0 if getattr(group.file.derived[column.root], "is_valid", True) else group.rows
     if column.name not in stored.leaves or pa.types.is_null(stored.field.type):
         return group.rows
-    statistics = chunks.column(stored.leaves[column.name]).statistics
-    return int(statistics.null_count) if statistics and statistics.has_null_count else 0
+    known = statistics(chunks, stored.leaves[column.name], group.file.schema.physical_types)
+    return int(known.null_count) if known and known.has_null_count else 0
 
 
 def _value_bytes(leaf: ColumnSchema, chunk: pq.ColumnChunkMetaData, entry: int | None) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import FrozenInstanceError, dataclass
 from typing import Any, NoReturn
 
-from merlin_arrow.errors import SchemaError
+from merlin_arrow.errors import MOST_LEVELS, SchemaError, too_deep
 
 Size = int | tuple[int, int | None] | None
 
@@ -51,10 +51,12 @@ class Dimension(_Frozen):
 
     @property
     def is_fixed(self) -> bool:
+        """Whether it has one length, which is known."""
         return self.min == self.max
 
     @property
     def is_ragged(self) -> bool:
+        """Whether lengths may differ from one list to the next."""
         return not self.is_uniform
 
     @property
@@ -98,19 +100,23 @@ class Shape(_Frozen):
             dims = dims.dims
         elif dims is None or getattr(dims, "rank", 0) is None:
             dims = ()
-        elif isinstance(dims, str) or not hasattr(dims, "__iter__"):
+        elif isinstance(dims, str | bytes) or not hasattr(dims, "__iter__"):
             raise SchemaError(f"{dims!r} is not a shape", "Give a tuple, such as (None, 64).")
         dims = tuple([Dimension.of(size) for size in dims])
+        if len(dims) > 1 + MOST_LEVELS:
+            raise too_deep("The shape")
         ragged = [depth for depth, dim in enumerate(dims) if dim.is_ragged]
         sizes = tuple([dim.size for dim in dims])
         vars(self).update(dims=dims, as_tuple=sizes, ragged_rank=ragged[-1] if ragged else 0)
 
     @property
     def is_list(self) -> bool:
+        """Whether it has a dimension after the rows."""
         return len(self.dims) > 1
 
     @property
     def is_ragged(self) -> bool:
+        """Whether any dimension after the rows is ragged."""
         return self.ragged_rank > 0
 
     def __len__(self) -> int:
