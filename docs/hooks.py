@@ -33,7 +33,7 @@ INTERNAL = {
     "take_checked conformed moved on_host exportable exported",
     "ColumnNotFoundError": "among",
     "ColumnSchema": "parents root_kind doubt tfmd home origin plain evolve in_lists",
-    "Loader": "behind_wrapper flat_spec packed",
+    "Loader": "behind_wrapper flat_spec ragged_keys packed",
     "Schema": "tfmd having expand lookup by_column",
     "Table": "unchecked rows tensors",
 }

@@ -196,6 +196,19 @@ def test_nvtabular_encodes_with_our_vocabulary(tmp_path):
     assert in_merlin(code, tmp_path) == expected == [4, 1, 2, 3]
 
 
+def test_a_table_does_not_follow_edits_to_a_frame_of_merlins_pandas(tmp_path):
+    code = """
+    import json, pandas as pd, merlin_arrow as ma
+    frame = pd.DataFrame({"a": [1, 2], "b": pd.array([3, None], "Int64")})
+    table = ma.table(frame)
+    frame.iloc[0] = 9
+    print(json.dumps([pd.__version__[0], table.to_pylist()]))
+    """
+    overlay = str(ENVIRONMENT / "overlay")
+    found = run(sys.executable, textwrap.dedent(code), tmp_path, PYTHONPATH=overlay)
+    assert found == ["2", [{"a": 1, "b": 3}, {"a": 2, "b": None}]]
+
+
 def test_merlins_objects_are_taken_as_they_are(tmp_path):
     code = """
     import json, numpy as np, torch, merlin_arrow as ma

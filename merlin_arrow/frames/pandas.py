@@ -64,6 +64,8 @@ def _named_values(pd: Any, series: Any, name: str, values: Values) -> Any:
 
 def _values(pd: Any, series: Any) -> Any:
     """`series` is ours alone. While it is alive, pandas copies its memory before writing to it."""
+    if pd.__version__.startswith(("1.", "2.")):  # which write in place
+        series = series.copy()
     dtype = series.dtype
     if isinstance(dtype, np.dtype | pd.SparseDtype) and dtype.kind not in "Mm":
         host = np.asarray(getattr(series, "values", series))

@@ -31,13 +31,17 @@ def to_dataset(loader: Loader, steps: int | None) -> Any:
                 f"TensorFlow has no dtype for {key!r}", "Cast or drop the column."
             )
     stacked = {key: tf.TensorSpec((None, *spec.shape), spec.dtype) for key, spec in specs.items()}
-    varying = [key for key, spec in specs.items() if spec.shape[0] is None]
+    varying = [key for key in loader.ragged_keys if specs[key].shape[0] is None]
+    sized = next((key for key in specs if key not in varying), "")
     lengths = dict.fromkeys(varying, tf.TensorSpec((None,), tf.int64))
 
     def chunks() -> Iterator[tuple[Arrays, Arrays]]:
         held: list[Arrays] = []
         size = 0
         for batch in loader.behind_wrapper(is_flat=True):
+            if held and len(batch[sized]) != len(held[0][sized]):
+                yield _stacked(held, varying)
+                held, size = [], 0
             held.append(batch)
             size += sum(array.nbytes for array in batch.values())
             if len(held) == _MOST_BATCHES or size >= _MOST_BYTES:
@@ -52,14 +56,19 @@ def to_dataset(loader: Loader, steps: int | None) -> Any:
         )
 
     dataset = tf.data.Dataset.from_generator(chunks, output_signature=(stacked, lengths))
-    dataset = dataset.prefetch(2).unbatch().map(tf.autograph.experimental.do_not_convert(unpacked))
+    unpack = tf.autograph.experimental.do_not_convert(unpacked)
+    # With nothing to trim, a whole chunk is given its structure at once.
+    if varying:
+        dataset = dataset.prefetch(2).unbatch().map(unpack)
+    else:
+        dataset = dataset.map(unpack).prefetch(2).unbatch()
     if steps is not None:
         dataset = dataset.apply(tf.data.experimental.assert_cardinality(steps))
     return dataset.prefetch(_MOST_BATCHES)
 
 
 def _stacked(batches: list[Arrays], varying: list[str]) -> tuple[Arrays, Arrays]:
-    """Arrays that vary in length are padded to the longest, and their lengths go along."""
+    """Batches of one size. Ragged arrays are padded to the longest, and their lengths go along."""
     chunk, lengths = {}, {}
     for key, first in batches[0].items():
         arrays = [batch[key] for batch in batches]

@@ -245,6 +245,12 @@ class Loader:
     def flat_spec(self) -> dict[str, TensorSpec]:
         return dict(pair for output in self._tensor_plan().outputs for pair in self._specs(output))
 
+    @property
+    def ragged_keys(self) -> list[str]:
+        """Those of `flat_spec` whose length the size of a batch does not settle."""
+        ragged = (output for output in self._tensor_plan().outputs if output.offsets_keys)
+        return [key for x in ragged for key in (x.values_key, *x.offsets_keys[1:])]
+
     def packed(self, arrays: Mapping[str, Any], join: Join | None = None) -> Any:
         """A batch from the arrays of `flat_spec`."""
         streams = {key: iter([array]) for key, array in arrays.items()}
