@@ -251,7 +251,7 @@ def _through_arrow(name: str, host: HostArray, empty: pa.DataType | None = None)
         try:
             is_time = host.dtype.kind in "Mm"
             flat = (
-                times.from_numpy(np.ma.filled(flat, flat.dtype.type("NaT")))
+                times.from_numpy(np.ma.filled(flat, np.full(1, "NaT", flat.dtype)[0]))
                 if is_time
                 else pa.array(flat)
             )
