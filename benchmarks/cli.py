@@ -20,7 +20,7 @@ _START = "import glob, json, sys; files = sorted(glob.glob(sys.argv[1] + '/*.par
 _LOAD = """
 import warnings; warnings.simplefilter("ignore")
 from benchmarks import contenders
-for batch in contenders.{}(files, 4096, "torch"): pass
+for batch in contenders.{}(contenders.Job(files, 4096)): pass
 """
 _POLARS_RANGES = """
 import polars as pl
