@@ -234,6 +234,26 @@ def test_child_processes(tmp_path, endpoint, method):
     assert run_python(code, s3_url(endpoint, f"{method}/set"), method) == "True True\n0"
 
 
+@pytest.mark.slow
+def test_forking_while_requests_are_under_way(tmp_path, endpoint):
+    upload(write_ids(tmp_path, [50] * 6), client(endpoint), "forks/set")
+    code = """
+        import os, signal, sys, merlin_arrow as ma
+        from tests.support import ids
+
+        loader = ma.read_parquet(sys.argv[1]).shuffle(window=50).batch(10).loader("numpy")
+        for _ in range(20):
+            unfinished = iter(loader)
+            next(unfinished)
+            if not os.fork():
+                signal.alarm(30)
+                os._exit(sorted(ids(loader)) != list(range(300)))
+            assert len(ids(unfinished)) == 290
+            print(os.wait()[1], end="")
+    """
+    assert run_python(code, s3_url(endpoint, "forks/set")) == "0" * 20
+
+
 def test_local_urls_and_file_systems(tmp_path, polars_reads):
     folder = write_ids(tmp_path / "a b", [2])
     assert rows(ma.read_parquet(folder.as_uri())) == {"id": [0, 1]}

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from merlin_arrow.errors import DataError
+from merlin_arrow.io.forking import no_fork
 
 if TYPE_CHECKING:
     from merlin_arrow.io.filesystems import Requests
@@ -113,7 +114,8 @@ class Storage:
         remaining = list(PAUSES)
         while True:
             try:
-                return request(self._requests(), self.naming.address(names))
+                with no_fork():
+                    return request(self._requests(), self.naming.address(names))
             except MemoryError:
                 raise
             except Exception as error:  # each fsspec file system has error classes of its own
