@@ -273,6 +273,8 @@ def test_a_materialized_dataset_has_a_length_and_ranks_take_equal_steps(ray):
 @pytest.mark.parametrize("is_lazy", [True, False])
 def test_a_ray_dataset_is_scored_where_it_is(ray, tmp_path, is_lazy):
     theirs = ray.data.range(40, override_num_blocks=4).map_batches(slow_at_first, batch_size=None)
+    # Ray stores blocks as they are finished, unless it is told to keep their order.
+    theirs.context.execution_options.preserve_order = not is_lazy
     data = ma.dataset(theirs if is_lazy else theirs.materialize())
     models = {"sum": lambda x: x["square"].sum((1, 2)), "pid": lambda x: x["id"] * 0 + os.getpid()}
     ma.write_parquet(data.batch(4).predict(models, keep="id"), tmp_path / "out", on=ma.Ray())

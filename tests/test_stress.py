@@ -50,10 +50,14 @@ def test_fuzzing(target, tmp_path):
     assert json.loads(last[0]).keys() == {"read", "refused"}, done.stderr
 
 
-def test_200_epochs_leave_nothing_behind(data):
+def test_200_epochs_leave_nothing_behind(data, monkeypatch):
+    # Free pages are not to count: how many the allocators keep depends on the clock, and on the
+    # arenas that new threads happen to get. That moves by more than a leak would add.
+    monkeypatch.setenv("_RJEM_MALLOC_CONF", "narenas:1,dirty_decay_ms:0,muzzy_decay_ms:0")
+    monkeypatch.setenv("MALLOC_ARENA_MAX", "1")
     code = """
         import gc, itertools, json, os, sys, threading, merlin_arrow as ma
-        from pyarrow import total_allocated_bytes as arrow
+        from pyarrow import default_memory_pool, total_allocated_bytes as arrow
         gc.disable()  # nothing may wait for the collector
         parquet, ipc = ma.read_parquet(sys.argv[1] + "/parquet"), ma.read_ipc(sys.argv[1] + "/ipc")
         sets = [parquet, ipc.shuffle(window=200_000), parquet.shuffle(window=30_000).map(ma.table)]
@@ -62,6 +66,7 @@ def test_200_epochs_leave_nothing_behind(data):
         for epoch in range(200):
             loader, stop = loaders[epoch % 4], 3 if epoch % 5 == 0 else None
             assert sum(1 for _ in itertools.islice(loader, stop)) == (stop or len(loader))
+            default_memory_pool().release_unused()
             with open("/proc/self/statm") as status, open("/proc/self/maps") as maps:
                 mb = int(status.read().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
                 mapped = maps.read().count(sys.argv[1])
@@ -70,9 +75,9 @@ def test_200_epochs_leave_nothing_behind(data):
         print(json.dumps(used))
     """
     used = np.array(json.loads(run_python(code, data))).reshape(200, -1)
-    # The allocators keep what is freed for a while, so only the peaks of resident memory compare.
     assert used[100:, 0].max() < 1.1 * used[:100, 0].max()
-    *_, files, mapped, objects, arrow = np.median(used[160:], 0) - np.median(used[40:80], 0)
+    mb, _, files, mapped, objects, arrow = np.median(used[160:], 0) - np.median(used[40:80], 0)
+    assert mb < 12
     assert used[:, 1].max() == 1
     assert files == mapped == arrow == 0
     assert objects < 50
