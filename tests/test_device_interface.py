@@ -193,9 +193,11 @@ def test_ten_thousand_round_trips_leak_nothing(backend, simulation):
         return simulation.used, pa.total_allocated_bytes(), own.rss - own.shared
 
     *start, memory = after(200)
-    *end, later = after(10_000)
-    assert end == start
-    assert later - memory < 10_000 * 64  # less than one struct a trip
+    ends = [after(2000) for _ in range(5)]
+    assert [end for *end, _ in ends] == [start] * 5
+    # A leak shows in every stretch, where an allocator that takes a new page shows in one.
+    growths = np.diff([memory, *(later for *_, later in ends)])
+    assert np.median(growths) < 2000 * 64  # less than one struct a trip
 
 
 def test_bad_device_arrays_are_refused(simulation):
