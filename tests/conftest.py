@@ -87,6 +87,5 @@ def polars_reads(monkeypatch):
 
     monkeypatch.setattr(polars_decoder, "MIN_DATASET_BYTES", 0)
     monkeypatch.setattr(polars_decoder, "worthwhile", lambda *_: True)
-    monkeypatch.setattr(polars_decoder, "gains", lambda *_: True)
     monkeypatch.setattr(polars_decoder, "decode", recording)
     return decoded

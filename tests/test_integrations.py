@@ -49,6 +49,38 @@ def test_a_dataloader_gives_the_loaders_epochs_and_resumes(options, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("options", [{}, {"nested": True, "label": "id"}, {"ragged": "native"}])
+def test_workers_send_the_loaders_own_batches(options, tmp_path):
+    columns = {
+        "id": np.arange(7),
+        "flag": np.arange(7) % 3 == 0,
+        "matrix": np.arange(42, dtype=np.float32).reshape(7, 2, 3),
+        "half": torch.arange(7, dtype=torch.bfloat16),
+        "history": [[], [], [], [1], [2, 3], [], [4]],
+        "user": {"age": np.arange(7) + 20, "name": list("abcdefg")},
+    }
+
+    def plain(x):
+        if isinstance(x, dict):
+            return {key: plain(value) for key, value in x.items()}
+        if isinstance(x, list | tuple):
+            return list(map(plain, x))
+        return plain(x.unbind()) if getattr(x, "is_nested", False) else (x.dtype, x.tolist())
+
+    loader = ma.dataset(columns).batch(3).loader("torch", **options)
+    wrapped = DataLoader(
+        loader.as_torch_dataset(), None, num_workers=2, multiprocessing_context="fork", timeout=60
+    )
+    sent = list(wrapped)
+    assert plain(sent) == plain(list(loader))
+    if not options:
+        torch.save([x for x in sent[1].values() if torch.is_tensor(x)], tmp_path / "a")
+        sent[1]["id"].fill_(-1)
+        assert (sent[1]["user.age"].tolist(), sent[2]["id"].tolist()) == ([23, 24, 25], [6])
+
+
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("stop", [3, 5, 7])
 def test_lightning_resumes_from_a_checkpoint(stop, tmp_path):

@@ -110,11 +110,21 @@ def test_epochs(tmp_path):
 
 
 @pytest.mark.parametrize("framework", ["numpy", "torch"])
-@pytest.mark.parametrize("shuffle", [False, True])
-def test_batches_belong_to_the_caller(tmp_path, polars_reads, framework, shuffle):
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda data: data.batch(4),
+        lambda data: data.shuffle().batch(4),
+        lambda data: data.cast({"id": "int64"}).batch(4),
+        lambda data: data.cache().batch(4),
+        lambda data: data.batch(4).predict({"score": lambda x: x["id"] * 2}),
+        lambda data: data.map(lambda table: table).batch(4),
+    ],
+    ids=["in order", "shuffled", "a verb", "cached", "scored", "mapped"],
+)
+def test_batches_belong_to_the_caller(tmp_path, polars_reads, framework, change):
     write(tmp_path / "a", {"id": np.arange(20), "a": [[1]] * 20, "r": [{"x": 1, "y": 2}] * 20})
-    dataset = ma.read_parquet(tmp_path)
-    loader = (dataset.shuffle() if shuffle else dataset).batch(4).loader(framework)
+    loader = change(ma.read_parquet(tmp_path)).loader(framework)
     kept = list(loader)
     expected = [lists(batch) for batch in kept]
     loader.set_epoch(0)
@@ -124,6 +134,23 @@ def test_batches_belong_to_the_caller(tmp_path, polars_reads, framework, shuffle
             array[...] = -1
     assert [lists(batch) for batch in kept] == expected
     assert polars_reads
+
+
+def test_tables_and_stacks_from_polars_are_writable(tmp_path, polars_reads):
+    write(tmp_path / "a", {"id": np.arange(20), "x": np.arange(20), "a": [[1]] * 20})
+    data, flags = ma.read_parquet(tmp_path), []
+
+    def look(table):
+        flags.extend(column.values.flags.writeable for column in table.columns)
+        return table
+
+    look(data.collect())
+    look(next(iter(data)))
+    data.map(look).collect()
+    for batch in data.batch(4).loader(stack={"s": ["x"]}):
+        flags.extend(array.flags.writeable for array in batch.values())
+    assert polars_reads
+    assert set(flags) == {True}
 
 
 def test_editing_a_torch_batch_leaves_anothers_gradient_alone(tmp_path):

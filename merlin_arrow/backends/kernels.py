@@ -23,7 +23,7 @@ DEAL, SETTLE = range(2)
 CHUNK_SHIFT = 40
 """A place in a chunked array is the chunk's number, shifted by this, plus a position in it."""
 _POSITION = (1 << CHUNK_SHIFT) - 1
-_AHEAD, _BAND = 16, 2048
+_AHEAD, _BAND, _SHORT = 16, 2048, 32
 
 _Indices = NDArray[np.int64]
 
@@ -132,6 +132,7 @@ def gather(target: int, chunks: _Indices, starts: _Indices, bounds: _Indices, wi
     for first in range(0, len(starts), _BAND):
         # Checks go apart from copies, which they would slow by half. Empty runs drop out here.
         places, edges, count, total = starts[first : first + _BAND], bounds[first:], 0, 0
+        is_short = True
         for i in range(len(places)):
             length = edges[i + 1] - edges[i]
             source = _address(table, len(chunks), places[i], length, width)
@@ -139,8 +140,19 @@ def gather(target: int, chunks: _Indices, starts: _Indices, bounds: _Indices, wi
                 return False
             sources[np.uint64(count)], sizes[np.uint64(count)] = source, length * width
             count, total = count + (length > 0), total + length * width
+            if is_short:
+                is_short = length * width <= _SHORT and (
+                    _address(table, len(chunks), places[i], _SHORT, width) >= 0
+                )
         if target + total > end:
             return False
+        if is_short and target + total + _SHORT <= end:
+            # With a constant size the copy is one move, and the next run covers the excess.
+            for i in range(count):
+                _prefetch(sources[np.uint64(i + _AHEAD)])
+                _copy(target, sources[i], _SHORT)
+                target += sizes[i]
+            continue
         for i in range(count):
             _prefetch(sources[np.uint64(i + _AHEAD)])
             _copy(target, sources[i], sizes[i])

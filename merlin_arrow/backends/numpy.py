@@ -54,7 +54,8 @@ class HostPrimitives(Primitives):
         return (np.bitwise_xor(out, fill, out) if fill else out).view(array.dtype)
 
     def offsets(self, lengths: Array) -> Array:
-        out = np.zeros(len(lengths) + 1, np.int64)
+        out = empty((len(lengths) + 1,), np.dtype(np.int64))
+        out[0] = 0
         lengths.cumsum(out=out[1:])
         return out
 

@@ -79,6 +79,19 @@ class Permutation:
             self._sources[sizes] = self.apply([places])[0]
         return self._sources[sizes]
 
+    def lists(self, offsets: Sequence[HostArray]) -> list[HostArray]:
+        """For chunks of offsets: the place of each position's first item, and how many it has.
+
+        Moving these two like any column is three times as fast as looking up each row's offsets.
+        """
+        firsts, lengths = (empty((self.size,), _INT64) for _ in range(2))
+        at = 0
+        for number, chunk in enumerate(offsets):
+            rows = slice(at, at := at + len(chunk) - 1)
+            np.add(chunk[:-1], number << kernels.CHUNK_SHIFT, firsts[rows])
+            np.subtract(chunk[1:], chunk[:-1], lengths[rows])
+        return self.apply([[firsts[:at]], [lengths[:at]]])
+
 
 class Chunks:
     """Arrays that differ only in their first axis, from which runs of entries are picked.

@@ -18,7 +18,6 @@ import pyarrow.parquet as pq
 
 from merlin_arrow.io.footer import File, FileSchema, StoredColumn
 from merlin_arrow.io.pages import may_have_checksums
-from merlin_arrow.schema import ColumnSchema
 from merlin_arrow.schema.arrow import common_type
 
 MIN_DATASET_BYTES = 16 << 20
@@ -70,11 +69,6 @@ def suits(schema: FileSchema, name: str) -> bool:
         "FLOAT",
         "DOUBLE",
     ) and bool(_STANDARD_LISTS.fullmatch(schema.paths[index], len(name)))
-
-
-def gains(column: ColumnSchema, is_shuffled: bool) -> bool:
-    """Its memory is read-only, so rows in order are copied. That undoes the gain on flat ones."""
-    return is_shuffled or column.is_list
 
 
 def least_read(file: File) -> int:

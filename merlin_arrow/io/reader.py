@@ -8,7 +8,6 @@ from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
-from merlin_arrow.backends.cores import usable_cores
 from merlin_arrow.io import polars_decoder
 from merlin_arrow.io.decoder import Chunk, Cursor, Decoder
 from merlin_arrow.io.fetch import Prefetcher
@@ -45,26 +44,36 @@ class Job(NamedTuple):
     """Jobs with the same cursor must run one at a time, in order."""
 
 
+class Request(NamedTuple):
+    """What a pass wants of its input."""
+
+    schema: Schema
+    window: int | None
+    """The rows that are shuffled together."""
+    threads: int
+    needs_writable: bool
+    """Whether rows that come read-only would be copied for that alone."""
+
+
 class Reader:
-    """Plans one pass over the columns `schema` of a source.
+    """Plans one pass over some columns of a source.
 
     The columns are split into `bundles` that are decoded apart, so that even one row group keeps
     several threads busy, and only a part of a window is ever held twice.
     """
 
-    def __init__(self, source: ParquetSource, schema: Schema, window: int | None) -> None:
+    def __init__(self, source: ParquetSource, request: Request) -> None:
+        schema, window, threads, _ = request
         self._source, self._prefetcher = source, Prefetcher()
         self._cursors: dict[tuple[int, int], Cursor] = {}
         rows = sum(group.rows for group in source.groups)
         weights: dict[str, float] = {}
         for name, weight in source.weights(schema.column_names).items():
             weights[schema[name].root] = weights.get(schema[name].root, 0) + weight
-        fast = _suiting_polars(source, weights, window)
+        fast = _suiting_polars(source, weights, request)
         piece_rows = min(window or rows, rows / max(len(source.groups), 1))
         window_rows = min(window or piece_rows, rows)
-        self._job_bytes = job_bytes(
-            min(window or rows, rows) * sum(weights.values()), usable_cores()
-        )
+        self._job_bytes = job_bytes(min(window or rows, rows) * sum(weights.values()), threads)
         least = max(_LEAST_READ_BYTES, 2 * polars_decoder.least_read(source.files[0]))
         parts = min(window_rows / self._job_bytes, piece_rows / least)
         if source.is_remote:  # where the columns of a bundle share requests
@@ -120,16 +129,16 @@ class Reader:
         return Job(partial(decoder.read_groups, groups, fetches))
 
 
-def _suiting_polars(
-    source: ParquetSource, weights: dict[str, float], window: int | None
-) -> set[str]:
+def _suiting_polars(source: ParquetSource, weights: dict[str, float], request: Request) -> set[str]:
     """The columns to offer to polars, which is imported only if there are any."""
+    window = request.window
     whole = sum(group.rows for group in source.groups if not window or group.rows < 2 * window)
     if source.is_remote or whole * sum(weights.values()) < polars_decoder.MIN_DATASET_BYTES:
         return set()
     schemas = {file.schema for file in source.files}
     names = {name for name in weights if all(polars_decoder.suits(s, name) for s in schemas)}
-    names = {name for name in names if polars_decoder.gains(source.schema[name], bool(window))}
+    if request.needs_writable:  # polars' memory is not, and a copy undoes its gain on flat columns
+        names = {name for name in names if source.schema[name].is_list}
     return names if names and polars_decoder.load() else set()
 
 

@@ -16,7 +16,6 @@ import numpy as np
 import pyarrow as pa
 
 from merlin_arrow.backends import HostArray
-from merlin_arrow.backends.memory import aligned_copy
 from merlin_arrow.backends.numpy import HOST
 from merlin_arrow.schema import ColumnSchema
 from merlin_arrow.table import opaque
@@ -26,7 +25,7 @@ if TYPE_CHECKING:
     from merlin_arrow.backends.scatter import Permutation
 
 Rows = Callable[[int, int], Layout]
-"""Gives the rows from `start` to `stop`, in memory that the receiver may write to."""
+"""Gives the rows from `start` to `stop`."""
 
 _NARROW_ROW_BYTES = 32
 _SHORT_LIST_BYTES = 256
@@ -40,8 +39,8 @@ def moves_whole(column: ColumnSchema, row_bytes: float, rows: int) -> bool:
     return row_bytes <= _NARROW_ROW_BYTES
 
 
-def in_order(chunks: Sequence[Layout], owned: bool) -> Rows:
-    """Unless `owned`, read-only memory is handed on as it is."""
+def in_order(chunks: Sequence[Layout]) -> Rows:
+    """Rows that lie in one chunk are a view of it, which may be read-only."""
     starts = list(accumulate((chunk.rows(HOST) for chunk in chunks), initial=0))
 
     def rows(start: int, stop: int) -> Layout:
@@ -51,10 +50,7 @@ def in_order(chunks: Sequence[Layout], owned: bool) -> Rows:
             )
             for i in range(bisect_right(starts, start) - 1, bisect_left(starts, stop))
         )
-        joined = concat_rows(HOST, *parts)
-        return joined.map(
-            lambda array: aligned_copy(array) if owned and not array.flags.writeable else array
-        )
+        return concat_rows(HOST, *parts)
 
     return rows
 
@@ -96,23 +92,30 @@ def _as_opaque(plain: Rows, kind: pa.DataType, start: int, stop: int) -> Layout:
 
 
 def _gathered(chunks: Sequence[Layout], permutation: Permutation) -> Rows:
-    """A row is a run of one at the top, which each level of offsets turns into a run below it."""
+    """A row is a run of entries at each depth, which a level of offsets turns into the next."""
     from merlin_arrow.backends.scatter import Chunks
 
-    sources = permutation.sources(*(chunk.rows(HOST) for chunk in chunks))
-    levels = list(map(Chunks, zip(*(chunk.offsets for chunk in chunks), strict=True)))
-    values = Chunks([chunk.values for chunk in chunks])
+    levels = list(zip(*(chunk.offsets for chunk in chunks), strict=True))
+    deeper, values = list(map(Chunks, levels[1:])), Chunks([chunk.values for chunk in chunks])
     masks = {slot: Chunks(parts) for slot, parts in _masks(chunks).items()}
+    needs_rows = not levels or any(depth == 0 for depth, _ in masks)
+    sources = permutation.sources(*(x.rows(HOST) for x in chunks)) if needs_rows else None
+    firsts, lengths = permutation.lists(levels[0]) if levels else (None, None)
 
     def rows(start: int, stop: int) -> Layout:
-        runs = [(sources[start:stop], permutation.counting[: stop - start + 1])]
+        runs: dict[int, tuple[HostArray, HostArray]] = {}
         offsets: list[HostArray] = []
-        for level in levels:
-            made, starts = level.descend(*runs[-1])
-            runs.append((starts, made.take(runs[-1][1]) if offsets else made))
+        if sources is not None:
+            runs[0] = sources[start:stop], permutation.counting[: stop - start + 1]
+        if firsts is not None and lengths is not None:
+            offsets.append(HOST.offsets(lengths[start:stop]))
+            runs[1] = firsts[start:stop], offsets[0]
+        for depth, level in enumerate(deeper, 1):
+            made, starts = level.descend(*runs[depth])
+            runs[depth + 1] = starts, made.take(runs[depth][1])
             offsets.append(made)
         validity = {slot: x.gather(*runs[min(slot[0], len(levels))]) for slot, x in masks.items()}
-        return Layout(values.gather(*runs[-1]), tuple(offsets), validity)
+        return Layout(values.gather(*runs[len(levels)]), tuple(offsets), validity)
 
     return rows
 

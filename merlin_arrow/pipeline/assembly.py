@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
-from merlin_arrow.backends import NUMPY
+from merlin_arrow.backends import NUMPY, HostArray
+from merlin_arrow.backends.memory import aligned_copy
 from merlin_arrow.backends.numpy import HOST
 from merlin_arrow.errors import Error
 from merlin_arrow.io.decoder import Chunk
@@ -56,6 +57,18 @@ class Block(NamedTuple):
     kept: Ranges
 
 
+def copying(plan: Plan, finish: Finish | None) -> Literal["first", "last"] | None:
+    """When what is read-only in a block gets copied: before the steps, at the end, or never.
+
+    Later is better, since stacking, padding and casting leave less to copy.
+    """
+    is_changed = bool(finish or plan.steps or plan.batch_steps)
+    is_owned = not plan.is_only_read and (is_changed or not plan.input.is_borrowed)
+    if plan.shuffle or not (is_owned or plan.shows_tables):
+        return None
+    return "first" if plan.shows_tables or plan.batch_steps else "last"
+
+
 def run_steps(plan: Plan, steps: Sequence[Step], table: Table, epoch: int, position: int) -> Table:
     for number, step in enumerate(steps, plan.earlier_steps):
         table = step(table, (plan.seed, epoch, position, number, steps is plan.batch_steps))
@@ -69,6 +82,7 @@ class Assembly:
         self._plan, self._visit, self._epoch, self._finish = plan, visit, epoch, finish
         self._permutation: Permutation | None = None
         self._columns: dict[str, arrange.Rows] = {}
+        self._copying = copying(plan, finish)
         size, (start, stop) = plan.batch_size or 1, visit.spans[0]
         self._first_batch = min(start + -visit.delivered % size, stop)
         # The caller still holds the last batch while the next windows load. As a view it would
@@ -116,16 +130,13 @@ class Assembly:
             whole, first = plan.moved_whole, self._first_batch
             self._columns.update(arrange.permuted(columns, whole, self._permutation, first))
         else:
-            is_edited = self._finish or plan.steps or plan.batch_steps
-            owned = bool(is_edited) or not plan.input.is_borrowed
-            self._columns.update(
-                (name, arrange.in_order(chunks, owned)) for name, chunks in columns.items()
-            )
+            self._columns.update((name, arrange.in_order(x)) for name, x in columns.items())
 
     def block(self, block: Block) -> Table:
         plan, (start, stop, kept), rows = self._plan, block, None
         try:
             table = self._read(start, stop)
+            table = writable(table) if self._copying == "first" else table
             table = run_steps(plan, plan.steps, table, self._epoch, self._visit.position + start)
             if kept != [(start, stop)]:
                 rows = kept
@@ -133,7 +144,8 @@ class Assembly:
             if plan.batch_steps:
                 return table
             table = delivered(plan, table)
-            return self._finish(table) if self._finish else table
+            table = self._finish(table) if self._finish else table
+            return writable(table) if self._copying == "last" else table
         except Error as error:
             if error.row is not None:
                 error.place = self._locate(rows or [(start, stop)], error.row)
@@ -158,6 +170,15 @@ class Assembly:
         if self._permutation:
             row = int(self._permutation.sources()[row])
         return self._plan.input.locate(*self._visit.window.origin(row))
+
+
+def writable(table: Table) -> Table:
+    """With a copy of each array that is read-only."""
+
+    def own(array: HostArray) -> HostArray:
+        return array if array.flags.writeable else aligned_copy(array)
+
+    return Table([Column(c.schema, c.layout.map(own)) for c in table.columns], table.schema)
 
 
 def delivered(plan: Plan, table: Table) -> Table:

@@ -11,6 +11,7 @@ from typing import Any
 from merlin_arrow.errors import SchemaError, whole_number
 from merlin_arrow.io.urls import PathLike, local_path
 from merlin_arrow.pipeline import cache_file, derived, parts, passes, ranks, scoring, shares, steps
+from merlin_arrow.pipeline.assembly import writable
 from merlin_arrow.pipeline.batching import Batches, joined
 from merlin_arrow.pipeline.engine import Run
 from merlin_arrow.pipeline.inputs.memory import MemoryInput
@@ -351,10 +352,12 @@ class Dataset:
 
     def collect(self) -> Table:
         """All the rows of epoch 0, in memory."""
-        return joined(list(self.blocks()))
+        plan, rows = self._plan, joined(list(self.blocks()))
+        is_view = plan.input.is_borrowed and not (plan.steps or plan.batch_steps)
+        return rows if is_view else writable(rows)
 
     def blocks(self) -> Generator[Table, None, None]:
-        """The rows of epoch 0 in tables of whatever size is quickest. There is at least one."""
+        """The rows of epoch 0 in one or more tables of any size, which may be read-only."""
         return parts.blocks(finite_plan(self))
 
     def to_ray(self, workers: int | None = None, **options: Any) -> Any:

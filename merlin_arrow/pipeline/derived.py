@@ -13,6 +13,7 @@ import numpy as np
 
 from merlin_arrow.backends import HostArray, cuda
 from merlin_arrow.io import ParquetSource, Piece
+from merlin_arrow.io.reader import Request
 from merlin_arrow.pipeline import passes
 from merlin_arrow.pipeline.batching import joined
 from merlin_arrow.pipeline.inputs.base import ComputedInput, Reading
@@ -165,8 +166,8 @@ class CachedInput(ComputedInput):
                 tables.close()
         return self._held
 
-    def reading(self, schema: Schema, window: int | None) -> Reading:
-        return self._memory.reading(schema, window)
+    def reading(self, request: Request) -> Reading:
+        return self._memory.reading(request)
 
     def rows(self, piece: Piece, schema: Schema) -> Table:
         return self._memory.rows(piece, schema)

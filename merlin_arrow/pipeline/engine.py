@@ -15,8 +15,8 @@ from typing import Any, TypeVar
 from merlin_arrow.backends.memory import release_unused
 from merlin_arrow.errors import Error
 from merlin_arrow.io.decoder import Chunk, Cursor
-from merlin_arrow.io.reader import JOB_BYTES, bundled, job_bytes
-from merlin_arrow.pipeline.assembly import Assembly, Finish, Visit
+from merlin_arrow.io.reader import JOB_BYTES, Request, bundled, job_bytes
+from merlin_arrow.pipeline.assembly import Assembly, Finish, Visit, copying
 from merlin_arrow.pipeline.grouping import together
 from merlin_arrow.pipeline.order import Window
 from merlin_arrow.pipeline.plan import Plan
@@ -33,7 +33,7 @@ _MOST_WINDOWS_AHEAD = 4
 _GROUPED_BYTES = 4 << 20
 _LEAST_BLOCK_BYTES_PER_COLUMN = 256 << 10
 # Pages that are given back must be cleared again, so the pool is trimmed only this often.
-_TRIMMING_BYTES = 256 << 20
+_TRIMMING_BYTES = 2048 << 20
 # Below this, starting threads takes longer than the work.
 _TINY_BYTES = 512 << 10
 # Below this, the memory that decoding in turn would save is slight.
@@ -83,7 +83,11 @@ class Run:
         if plan.shuffle:
             load_kernels()
         self._plan, self._visits, self._epoch, self._finish = plan, iter(visits), epoch, finish
-        self._reader = plan.input.reading(plan.read, plan.shuffle and plan.shuffle.window)
+        window, when = plan.shuffle and plan.shuffle.window, copying(plan, finish)
+        needs_writable = when == "first" or (when == "last" and not (finish and finish.copies))
+        self._reader = plan.input.reading(
+            Request(plan.read, window, plan.thread_count, needs_writable)
+        )
         is_remote = bool(self._reader.bytes_ahead)
         # A random step's slices end where windows do, and a generator is not to be run ahead.
         if plan.shuffle and plan.prefetch and not (plan.is_random or plan.is_stream or is_remote):

@@ -14,7 +14,7 @@ from merlin_arrow.backends import NUMPY, Array, get_backend
 from merlin_arrow.errors import DataError, StateError
 from merlin_arrow.pipeline import passes, shares
 from merlin_arrow.pipeline.batching import Batches, dicts, tensor_batches
-from merlin_arrow.pipeline.engine import Run
+from merlin_arrow.pipeline.engine import Run, load_kernels
 from merlin_arrow.pipeline.feed import DeviceFeed, loader_device
 from merlin_arrow.pipeline.finishing import Finisher
 from merlin_arrow.pipeline.iteration import Count, Iteration
@@ -198,6 +198,8 @@ class Loader:
 
         self._progress.share()
         self._plan.input.weights(())  # fills a cache, which forked workers then share
+        if self._plan.shuffle:
+            load_kernels()  # or else each of them would, in each epoch
         self._count = None
         return TorchDataset(self)
 

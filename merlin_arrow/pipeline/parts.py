@@ -67,7 +67,7 @@ def blocks(plan: Plan, cut: Cut | None = None) -> Generator[Table, None, None]:
     if not plan.batch_steps:
         yield from passes.blocks(plan, 0, cut.ranges)
         return
-    plan, cut = _in_bulk(plan, cut)
+    plan, cut = _in_bulk(replace(plan, is_only_read=True), cut)
     is_empty = True
     with closing(passes.start(plan, 0, cut.ranges)) as run:
         for batches in passes.batches(plan, run, cut, 0):

@@ -136,7 +136,11 @@ def _positioned(plan: Plan, tables: Iterable[Table], cut: Cut) -> Iterator[tuple
 def blocks(
     plan: Plan, epoch: int = 0, ranges: Ranges | None = None
 ) -> Generator[Table, None, None]:
-    """The rows of an epoch in tables of whatever size is quickest. There is at least one."""
+    """The rows of an epoch in tables of whatever size is quickest. There is at least one.
+
+    They may be read-only.
+    """
+    plan = replace(plan, is_only_read=True)
     cut, is_empty = whole_cut(plan), True
     is_by_batch = plan.drop_last or (plan.is_stream and plan.shard)
     needs_batches = plan.batch_steps or (plan.batch_size and is_by_batch and not plan.is_counted)

@@ -70,6 +70,8 @@ class Plan:
     """Those that made the input, which must not share their random numbers with later ones."""
     prefetch: int = 1
     threads: int | None = None
+    is_only_read: bool = False
+    """Whether its tables go to code of ours that never edits them, and so may be read-only."""
 
     @classmethod
     def of(
@@ -140,6 +142,11 @@ class Plan:
     @property
     def is_random(self) -> bool:
         return any(step.is_random for step in self.steps)
+
+    @cached_property
+    def shows_tables(self) -> bool:
+        """Whether a function of the caller's is given the tables themselves."""
+        return any(step.shows_table for step in (*self.steps, *self.batch_steps))
 
     @property
     def functions(self) -> list[object]:

@@ -230,7 +230,7 @@ class Predict(Map):
     kept: tuple[str, ...]
 
     is_random = False
-    needs_one_batch = False
+    needs_one_batch = shows_table = False
 
     def __call__(self, given: Table, key: Key) -> Table:
         if not len(given):

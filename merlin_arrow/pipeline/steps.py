@@ -26,6 +26,8 @@ class Step(ABC):
     keeps_rows: ClassVar[bool] = True
     needs_one_batch: ClassVar[bool] = False
     """Whether, after `batch`, it may not be given several batches as one table."""
+    shows_table: ClassVar[bool] = False
+    """Whether the caller's code gets the table's own arrays."""
     is_random = False
 
     @abstractmethod
@@ -116,7 +118,7 @@ class Call(Step):
 
     function: Callable[..., Any]
 
-    needs_one_batch = True
+    needs_one_batch = shows_table = True
 
     @cached_property
     def is_random(self) -> bool:  # type: ignore[override]

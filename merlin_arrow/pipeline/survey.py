@@ -7,7 +7,6 @@ import os
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from copy import copy
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -15,7 +14,6 @@ from typing import Any, TypeVar
 from merlin_arrow.backends.cores import usable_cores
 from merlin_arrow.pipeline import derived, passes, shares
 from merlin_arrow.pipeline.dataset import Dataset, finite_plan
-from merlin_arrow.pipeline.inputs.files import FileInput
 from merlin_arrow.pipeline.inputs.ray_data import is_ray_data
 from merlin_arrow.pipeline.plan import Plan
 from merlin_arrow.pipeline.sources import dataset
@@ -59,11 +57,7 @@ def measured(
     if plan.batch_steps or (plan.batch_size and not plan.is_counted):
         plan = derived.restarted(plan)  # its rows depend on its batches
     ranges = passes.whole_cut(plan).ranges
-    plan = replace(plan, batch_size=None, drop_last=False)
-    if isinstance(plan.input, FileInput):
-        plan = replace(plan, input=copy(plan.input))
-        plan.input.is_borrowed = True  # so that what is decoded read-only is not copied
-
+    plan = replace(plan, batch_size=None, drop_last=False, is_only_read=True)
     with closing(passes.start(plan, 0, ranges)) as run:
         blocks = filter(len, passes.results(plan, run))
         yield from run.mapped(partial(_counted, len(x), work_for(x)) for x in blocks)

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 
 from merlin_arrow.io import Piece
 from merlin_arrow.io.decoder import Chunk
-from merlin_arrow.io.reader import Job
+from merlin_arrow.io.reader import Job, Request
 from merlin_arrow.schema import ColumnSchema, Schema
 from merlin_arrow.table import Table
 
@@ -56,7 +56,7 @@ class Input(ABC):
     """Whether rows are read-only views of memory that outlives the pass."""
 
     @abstractmethod
-    def reading(self, schema: Schema, window: int | None) -> Reading: ...
+    def reading(self, request: Request) -> Reading: ...
 
     @abstractmethod
     def describe(self) -> list[str]:
@@ -89,8 +89,8 @@ class ComputedInput(Input):
     def rows(self, piece: Piece, schema: Schema) -> Table:
         """At least the columns `schema`, in numpy. Called on a worker thread."""
 
-    def reading(self, schema: Schema, window: int | None) -> Reading:
-        names = schema.column_names
+    def reading(self, request: Request) -> Reading:
+        schema, names = request.schema, request.schema.column_names
 
         def read(piece: Piece) -> list[Chunk]:
             table = self.rows(piece, schema)

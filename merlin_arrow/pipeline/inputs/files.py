@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Sequence
 
 from merlin_arrow.io import IpcReader, IpcSource, ParquetSource, Piece, Reader, Source
-from merlin_arrow.io.reader import Job
+from merlin_arrow.io.reader import Job, Request
 from merlin_arrow.pipeline.inputs.base import Input, Reading
-from merlin_arrow.schema import Schema
 from merlin_arrow.schema.markup import counted
 
 # Small windows would each wait for their own requests.
@@ -19,12 +18,12 @@ class FileInput(Input):
         self.source, self.schema, self.is_borrowed = source, source.schema, source.is_mapped
         self.sizes = [group.rows for group in source.groups]
 
-    def reading(self, schema: Schema, window: int | None) -> Reading:
+    def reading(self, request: Request) -> Reading:
         if isinstance(self.source, IpcSource):
-            mapped = IpcReader(self.source, schema)
+            mapped = IpcReader(self.source, request.schema)
             return Reading([mapped], mapped.jobs, check=mapped.check_unchanged)
         assert isinstance(self.source, ParquetSource)
-        reader = Reader(self.source, schema, window)
+        reader = Reader(self.source, request)
         reached: dict[tuple[int, int], int] = {}
 
         def jobs(bundle: int, pieces: Sequence[Piece]) -> Iterator[Job]:

@@ -11,9 +11,8 @@ from merlin_arrow.backends import HostArray
 from merlin_arrow.backends.numpy import HOST
 from merlin_arrow.io import Piece
 from merlin_arrow.io.decoder import Chunk
-from merlin_arrow.io.reader import Job
+from merlin_arrow.io.reader import Job, Request
 from merlin_arrow.pipeline.inputs.base import Input, Reading, digest
-from merlin_arrow.schema import Schema
 from merlin_arrow.table.layout import take_rows
 
 
@@ -34,8 +33,8 @@ class FilteredInput(Input):
     def _kept(self, group: int) -> HostArray:
         return np.flatnonzero(np.unpackbits(self._groups[group][1]))
 
-    def reading(self, schema: Schema, window: int | None) -> Reading:
-        inner = self._inner.reading(schema, window)
+    def reading(self, request: Request) -> Reading:
+        inner = self._inner.reading(request)
 
         def jobs(bundle: int, pieces: Sequence[Piece]) -> Iterator[Job]:
             for group, start, stop in pieces:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from merlin_arrow.io import Piece
+from merlin_arrow.io.reader import Request
 from merlin_arrow.pipeline.inputs.base import ComputedInput, Input, Reading
 from merlin_arrow.schema import ColumnSchema, Schema
 from merlin_arrow.table import Column, Table
@@ -37,8 +38,8 @@ class ResidentInput(Input):
         made: T = self._kept[form]
         return made
 
-    def reading(self, schema: Schema, window: int | None) -> Reading:
-        return self.host.reading(schema, window)
+    def reading(self, request: Request) -> Reading:
+        return self.host.reading(request)
 
     def weights(self, names: Collection[str]) -> dict[str, float]:
         return self.host.weights(names)
