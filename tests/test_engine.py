@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import merlin_arrow as ma
-from merlin_arrow.backends import cores
+from merlin_arrow.backends import cores, memory
 from merlin_arrow.backends.kernels import CHUNK_SHIFT
 from merlin_arrow.backends.scatter import Chunks
 from merlin_arrow.pipeline import engine
@@ -96,3 +96,28 @@ def test_threads_follow_the_cores(tmp_path, monkeypatch, allowed, environment, q
     monkeypatch.setattr(cores, "_CGROUPS", tmp_path)
     monkeypatch.setattr(cores, "_quota", cores._quota.__wrapped__)
     assert cores.usable_cores() == expected
+
+
+def test_the_pool_is_trimmed_only_after_a_new_peak(monkeypatch):
+    peak = [100]
+    monkeypatch.setattr(memory, "_peak", lambda: peak[0])
+    trimmer = memory.Trimmer()
+    assert not trimmer.is_due(2**30)
+    peak[0] += 1
+    assert trimmer.is_due(1)
+    trimmer.trim()
+    assert not trimmer.is_due(2**20)
+    peak[0] += 1
+    assert [trimmer.is_due(2**20), trimmer.is_due(2**30)] == [False, True]
+
+
+@pytest.mark.parametrize("longest", [1, 32, 33, 70])
+def test_short_and_long_runs_are_gathered_to_the_ends_of_their_chunks(longest):
+    rng = np.random.default_rng(longest)
+    chunks = [rng.integers(0, 256, size, np.uint8) for size in (100_000, 90)]
+    numbers = (np.arange(9000) > 7000) * rng.integers(0, 2, 9000)
+    lengths = rng.integers(0, longest + 1, 9000)
+    firsts = rng.integers(0, np.where(numbers, 90, 100_000) - lengths + 1)
+    found = Chunks(chunks).gather(numbers << CHUNK_SHIFT | firsts, np.r_[0, lengths.cumsum()])
+    runs = [chunks[x][at : at + n] for x, at, n in zip(numbers, firsts, lengths, strict=True)]
+    assert np.array_equal(found, np.concatenate(runs))

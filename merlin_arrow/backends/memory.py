@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+import sys
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ ALIGNMENT = 64
 # Arrow's pool reuses freed pages, which spares page faults. But for small blocks it costs more
 # than that to give up the GIL, and with large ones it holds several times the memory in use.
 _POOLED_SIZES = range(128 << 10, 64 << 20)
+_TRIMMING_BYTES = 256 << 20
 
 
 def address(array: NDArray[Any]) -> int:
@@ -39,9 +41,33 @@ def bitmap(flags: NDArray[Any] | None) -> pa.Buffer | None:
     return None if flags is None else pa.py_buffer(np.packbits(flags, bitorder="little"))
 
 
-def release_unused() -> None:
-    """Give back the pages that Arrow's pool keeps for each thread, which add up over a long run."""
-    pa.default_memory_pool().release_unused()
+class Trimmer:
+    """Gives back the free pages of Arrow's pool, which add up over a long run.
+
+    They must then be cleared again, so it waits for the process to reach a new peak.
+    """
+
+    def __init__(self) -> None:
+        self._untrimmed, self._peak = 0.0, _peak()
+
+    def is_due(self, more_bytes: float) -> bool:
+        self._untrimmed += more_bytes
+        if self._untrimmed < _TRIMMING_BYTES or _peak() <= self._peak:
+            return False
+        self._untrimmed = 0
+        return True
+
+    def trim(self) -> None:
+        pa.default_memory_pool().release_unused()
+        self._peak = _peak()
+
+
+def _peak() -> float:
+    if sys.platform == "win32":
+        return math.nan  # unknown, so that any may be a new one
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def aligned_copy(array: NDArray[Any], dtype: np.dtype[Any] | None = None) -> NDArray[Any]:

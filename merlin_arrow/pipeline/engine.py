@@ -12,7 +12,7 @@ from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
 
-from merlin_arrow.backends.memory import release_unused
+from merlin_arrow.backends.memory import Trimmer
 from merlin_arrow.errors import Error
 from merlin_arrow.io.decoder import Chunk, Cursor
 from merlin_arrow.io.reader import JOB_BYTES, Request, bundled, job_bytes
@@ -32,8 +32,6 @@ _BLOCK_BYTES = 4 << 20
 _MOST_WINDOWS_AHEAD = 4
 _GROUPED_BYTES = 4 << 20
 _LEAST_BLOCK_BYTES_PER_COLUMN = 256 << 10
-# Pages that are given back must be cleared again, so the pool is trimmed only this often.
-_TRIMMING_BYTES = 2048 << 20
 # Below this, starting threads takes longer than the work.
 _TINY_BYTES = 512 << 10
 # Below this, the memory that decoding in turn would save is slight.
@@ -93,7 +91,7 @@ class Run:
         if plan.shuffle and plan.prefetch and not (plan.is_random or plan.is_stream or is_remote):
             self._visits = together(visits, _GROUPED_BYTES / max(sum(plan.weights.values()), 1))
         self._ahead = 0.0  # the rows that the input wants started beyond the current window
-        self._step, self._untrimmed = _block_rows(plan, finish), 0.0
+        self._step, self._trimmer = _block_rows(plan, finish), Trimmer()
         self._threads = plan.threads or plan.thread_count + _has_small_jobs(plan)
         self._workers = Workers(
             0 if _is_tiny(plan) and not is_remote else self._threads,
@@ -178,11 +176,9 @@ class Run:
         # The pieces of a row group come one after another, however early they are asked for.
         most = 0 if self._cursor_tasks else _MOST_WINDOWS_AHEAD
         self._ahead = window.rows * min(self._reader.bytes_ahead / max(size, 1), most)
-        self._untrimmed += size * (not self._plan.input.is_borrowed)
-        if self._untrimmed > _TRIMMING_BYTES:
+        if not self._plan.input.is_borrowed and self._trimmer.is_due(size):
             # Now, when the most is in use: at other times the free pages are about to be reused.
-            submit(release_unused, (window.start, _BLOCK), joins)
-            self._untrimmed = 0
+            submit(self._trimmer.trim, (window.start, _BLOCK), joins)
         for block in assembly.blocks(self._step):
             table: list[Table] = []
             work = partial(_keep, table.append, partial(assembly.block, block))
