@@ -420,3 +420,12 @@ def test_dlpack_copies_what_would_harm_a_consumer():
     assert pointer(tf.experimental.dlpack.from_dlpack(shifted.__dlpack__())) % 64 == 0
     with pytest.raises(BufferError, match="read-only"):
         np.from_dlpack(ma.column(frozen), copy=False)
+
+
+@pytest.mark.parametrize("kind", [pa.string(), pa.binary()])
+def test_strings_that_repeat_keep_their_values_and_nulls(kind):
+    texts = [[None, "", "é", f"id {i % 7}"][i % 4] if i < 2000 else str(i) for i in range(3000)]
+    array = pa.array(texts).cast(kind)
+    found = ma.table({"x": array})[5:].to_dict()["x"]
+    assert found.tolist() == array[5:].to_pylist()
+    assert found.flags.writeable

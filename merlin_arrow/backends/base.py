@@ -33,6 +33,8 @@ Level = Array | int
 
 _DTYPES: dict[Any, DType] = {}
 
+_SAMPLED = 128
+
 
 class Backend(ABC):
     """A framework's arrays, as seen through numpy. A subclass with a `name` registers itself.
@@ -250,7 +252,7 @@ class Backend(ABC):
         if "pandas" not in sys.modules:
             pa.array(())  # imports pandas, as to_numpy would, which swallows a Ctrl-C meanwhile
         try:
-            return values.to_numpy(zero_copy_only=False, writable=True).reshape(shape)
+            return _objects(values).reshape(shape)
         except pa.ArrowException as error:
             raise ConversionError(
                 f"{name!r} holds a string that is not UTF-8", "Give it the dtype 'binary'."
@@ -276,6 +278,17 @@ class Backend(ABC):
         if self.alignment > 1:
             streams = [map(aligned_copy, stream) for stream in streams]
         return [map(self.from_numpy, stream) for stream in streams]
+
+
+def _objects(values: pa.Array) -> HostArray:
+    """Where values repeat, equal ones become one object, which takes half the time."""
+    is_long = len(values) >= 8 * _SAMPLED and values.type in (pa.large_string(), pa.large_binary())
+    if is_long and len(values[:_SAMPLED].unique()) < _SAMPLED * 2 // 3:
+        encoded = values.dictionary_encode("encode")
+        objects: HostArray = encoded.dictionary.to_numpy(zero_copy_only=False)
+        return objects.take(encoded.indices.to_numpy())
+    objects = values.to_numpy(zero_copy_only=False, writable=True)
+    return objects
 
 
 def import_framework(module: str, package: str | None = None) -> Any:

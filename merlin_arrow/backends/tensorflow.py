@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
+from itertools import repeat
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -219,8 +220,13 @@ class TensorFlowBackend(Backend):
         return TensorFlowPrimitives(self.lib, lambda: self.on(device))
 
     def adopt_dense(self, blocks: Sequence[HostArray]) -> list[Iterator[Array]]:
+        # What from_dlpack calls. Its own Python adds half to the cost of a small tensor.
+        from tensorflow.python.eager.context import context
+        from tensorflow.python.pywrap_tfe import TFE_FromDlpackCapsule
+
+        context().ensure_initialized()
         return [
-            map(self._from_dlpack, map(np.ndarray.__dlpack__, block))
+            map(TFE_FromDlpackCapsule, map(np.ndarray.__dlpack__, block), repeat(context()._handle))
             if self.aligns_every_batch(block) and block.dtype.kind != "V"
             else map(self.from_numpy, map(aligned_copy, block))
             for block in blocks
