@@ -51,8 +51,8 @@ class Request(NamedTuple):
     window: int | None
     """The rows that are shuffled together."""
     threads: int
-    needs_writable: bool
-    """Whether rows that come read-only would be copied for that alone."""
+    is_only_read: bool
+    """Whether the rows are only looked at or copied out, and not handed on."""
 
 
 class Reader:
@@ -137,7 +137,8 @@ def _suiting_polars(source: ParquetSource, weights: dict[str, float], request: R
         return set()
     schemas = {file.schema for file in source.files}
     names = {name for name in weights if all(polars_decoder.suits(s, name) for s in schemas)}
-    if request.needs_writable:  # polars' memory is not, and a copy undoes its gain on flat columns
+    # On flat columns it gains less than is lost to read-only memory from a second allocator.
+    if not request.is_only_read:
         names = {name for name in names if source.schema[name].is_list}
     return names if names and polars_decoder.load() else set()
 

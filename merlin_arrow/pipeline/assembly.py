@@ -57,7 +57,7 @@ class Block(NamedTuple):
     kept: Ranges
 
 
-def copying(plan: Plan, finish: Finish | None) -> Literal["first", "last"] | None:
+def _copying(plan: Plan, finish: Finish | None) -> Literal["first", "last"] | None:
     """When what is read-only in a block gets copied: before the steps, at the end, or never.
 
     Later is better, since stacking, padding and casting leave less to copy.
@@ -82,7 +82,7 @@ class Assembly:
         self._plan, self._visit, self._epoch, self._finish = plan, visit, epoch, finish
         self._permutation: Permutation | None = None
         self._columns: dict[str, arrange.Rows] = {}
-        self._copying = copying(plan, finish)
+        self._copying = _copying(plan, finish)
         size, (start, stop) = plan.batch_size or 1, visit.spans[0]
         self._first_batch = min(start + -visit.delivered % size, stop)
         # The caller still holds the last batch while the next windows load. As a view it would

@@ -16,7 +16,7 @@ from merlin_arrow.backends.memory import Trimmer
 from merlin_arrow.errors import Error
 from merlin_arrow.io.decoder import Chunk, Cursor
 from merlin_arrow.io.reader import JOB_BYTES, Request, bundled, job_bytes
-from merlin_arrow.pipeline.assembly import Assembly, Finish, Visit, copying
+from merlin_arrow.pipeline.assembly import Assembly, Finish, Visit
 from merlin_arrow.pipeline.grouping import together
 from merlin_arrow.pipeline.order import Window
 from merlin_arrow.pipeline.plan import Plan
@@ -81,10 +81,9 @@ class Run:
         if plan.shuffle:
             load_kernels()
         self._plan, self._visits, self._epoch, self._finish = plan, iter(visits), epoch, finish
-        window, when = plan.shuffle and plan.shuffle.window, copying(plan, finish)
-        needs_writable = when == "first" or (when == "last" and not (finish and finish.copies))
+        window = plan.shuffle and plan.shuffle.window
         self._reader = plan.input.reading(
-            Request(plan.read, window, plan.thread_count, needs_writable)
+            Request(plan.read, window, plan.thread_count, plan.is_only_read)
         )
         is_remote = bool(self._reader.bytes_ahead)
         # A random step's slices end where windows do, and a generator is not to be run ahead.
