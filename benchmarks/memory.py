@@ -1,4 +1,4 @@
-"""Peak memory of a shuffled epoch, on the workloads and on ten times their rows. Linux only.
+"""Peak memory and time of a shuffled epoch, on the workloads and on ten times their rows. Linux only.
 
 Peaks are above the process with torch, merlin_arrow, numba and polars imported. The last two are
 imported on first use, so their size is shown as well. Each figure is a median of fresh processes.
@@ -27,7 +27,7 @@ def status_mb(field: str) -> float:
     )
 
 
-def peak_mb(files: list[Path], window: int | None, pause: float) -> tuple[float, float]:
+def peak_mb(files: list[Path], window: int | None, pause: float) -> tuple[float, float, float]:
     import torch  # noqa: F401
 
     import merlin_arrow as ma
@@ -39,9 +39,10 @@ def peak_mb(files: list[Path], window: int | None, pause: float) -> tuple[float,
 
     baseline = status_mb("VmRSS")
     Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+    start = time.perf_counter()
     for _batch in ma.read_parquet(files).shuffle(0, window).batch(4096).loader("torch"):
         time.sleep(pause)
-    return status_mb("VmHWM") - baseline, baseline - eager
+    return status_mb("VmHWM") - baseline, baseline - eager, time.perf_counter() - start
 
 
 def measure(files: list[Path], window: int | None, pause: float, repeats: int) -> list[float]:
@@ -64,8 +65,8 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     header = ["workload", "window", "consumer", "window MB", "limit MB", "peak MB"]
-    row(*header, "on 10x the data", "growth", "numba and polars MB")
-    row(*["---"] * (len(header) + 3))
+    row(*header, "on 10x the data", "growth", "times as long", "numba and polars MB")
+    row(*["---"] * (len(header) + 4))
     for name, folder in workloads.ensure(args.data, seed=args.seed).items():
         files = sorted(folder.glob("*.parquet"))
         first = pq.read_table(files[0])
@@ -79,10 +80,11 @@ def main() -> None:
             ("1/16 of one row group", "fast", [huge], len(first) // 2, file_mb / 2, 0),
         ]
         for label, consumer, paths, window, size, pause in cases:
-            peak, imports = measure(paths, window, pause, args.repeats)
-            tenfold, _ = measure(paths * 10, window, pause, args.repeats)
+            peak, imports, took = measure(paths, window, pause, args.repeats)
+            tenfold, _, longer = measure(paths * 10, window, pause, args.repeats)
             figures = (f"{x:.0f}" for x in (size, 4 * size + 200, peak, tenfold))
-            row(name, label, consumer, *figures, f"{tenfold / peak - 1:+.0%}", f"{imports:.0f}")
+            growth = f"{tenfold / peak - 1:+.0%}", f"{longer / took:.1f}"
+            row(name, label, consumer, *figures, *growth, f"{imports:.0f}")
 
 
 if __name__ == "__main__":

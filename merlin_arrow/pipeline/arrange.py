@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 Rows = Callable[[int, int], Layout]
 """Gives the rows from `start` to `stop`."""
+Arranged = Layout | Rows
+"""A column that is whole stays bare: on wide tables, each object for it slows Python's collector."""
 
 _NARROW_ROW_BYTES = 32
 _SHORT_LIST_BYTES = 256
@@ -39,8 +41,16 @@ def moves_whole(column: ColumnSchema, row_bytes: float, rows: int) -> bool:
     return row_bytes <= _NARROW_ROW_BYTES
 
 
-def in_order(chunks: Sequence[Layout]) -> Rows:
+def between(column: Arranged, start: int, stop: int) -> Layout:
+    return (
+        slice_rows(HOST, column, start, stop) if isinstance(column, Layout) else column(start, stop)
+    )
+
+
+def in_order(chunks: Sequence[Layout]) -> Arranged:
     """Rows that lie in one chunk are a view of it, which may be read-only."""
+    if len(chunks) == 1:
+        return chunks[0]
     starts = list(accumulate((chunk.rows(HOST) for chunk in chunks), initial=0))
 
     def rows(start: int, stop: int) -> Layout:
@@ -60,26 +70,25 @@ def permuted(
     whole: Container[str],
     permutation: Permutation,
     aligned_row: int,
-) -> dict[str, Rows]:
+) -> dict[str, Arranged]:
     """Those in `whole` move now; if dense, with their row `aligned_row` on a 64-byte boundary."""
     narrow = [name for name, chunks in columns.items() if name in whole and _is_dense(chunks[0])]
     moved = permutation.apply([[x.values for x in columns[name]] for name in narrow], aligned_row)
     values = dict(zip(narrow, moved, strict=True))
-    result: dict[str, Rows] = {}
+    result: dict[str, Arranged] = {}
     for name, chunks in columns.items():
         rows: Rows
         if name in values:
             if masks := _masks(chunks):
                 masks = dict(zip(masks, permutation.apply(list(masks.values())), strict=True))  # type: ignore[arg-type]
-            result[name] = partial(slice_rows, HOST, Layout(values[name], (), masks))
+            result[name] = Layout(values[name], (), masks) if masks else Layout(values[name])
             continue
         if chunks[0].is_opaque:
             plain = _gathered(list(map(opaque.as_bytes, chunks)), permutation)
             rows = partial(_as_opaque, plain, chunks[0].values.type)
         else:
             rows = _gathered(chunks, permutation)
-        is_now = name in whole
-        result[name] = partial(slice_rows, HOST, rows(0, permutation.size)) if is_now else rows
+        result[name] = rows(0, permutation.size) if name in whole else rows
     return result
 
 

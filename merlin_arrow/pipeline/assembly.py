@@ -81,7 +81,7 @@ class Assembly:
     def __init__(self, plan: Plan, visit: Visit, epoch: int, finish: Finish | None) -> None:
         self._plan, self._visit, self._epoch, self._finish = plan, visit, epoch, finish
         self._permutation: Permutation | None = None
-        self._columns: dict[str, arrange.Rows] = {}
+        self._columns: dict[str, arrange.Arranged] = {}
         self._copying = _copying(plan, finish)
         size, (start, stop) = plan.batch_size or 1, visit.spans[0]
         self._first_batch = min(start + -visit.delivered % size, stop)
@@ -154,7 +154,7 @@ class Assembly:
     def _read(self, start: int, stop: int) -> Table:
         plan, columns = self._plan, []
         for column, stored in plan.stored:
-            layout = self._columns[column.name](start, stop)
+            layout = arrange.between(self._columns[column.name], start, stop)
             if start >= self._tail:
                 layout = concat_rows(HOST, layout, slice_rows(HOST, layout, 0, 0))
             if stored is not column:

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from merlin_arrow.backends.memory import Trimmer
 from merlin_arrow.errors import Error
 from merlin_arrow.io.decoder import Chunk, Cursor
-from merlin_arrow.io.reader import JOB_BYTES, Request, bundled, job_bytes
+from merlin_arrow.io.reader import Request, bundled, job_bytes
 from merlin_arrow.pipeline.assembly import Assembly, Finish, Visit
 from merlin_arrow.pipeline.grouping import together
 from merlin_arrow.pipeline.order import Window
@@ -81,9 +81,9 @@ class Run:
         if plan.shuffle:
             load_kernels()
         self._plan, self._visits, self._epoch, self._finish = plan, iter(visits), epoch, finish
-        window = plan.shuffle and plan.shuffle.window
+        window, self._threads = plan.shuffle and plan.shuffle.window, plan.thread_count
         self._reader = plan.input.reading(
-            Request(plan.read, window, plan.thread_count, plan.is_only_read)
+            Request(plan.read, window, self._threads, plan.is_only_read)
         )
         is_remote = bool(self._reader.bytes_ahead)
         # A random step's slices end where windows do, and a generator is not to be run ahead.
@@ -91,7 +91,6 @@ class Run:
             self._visits = together(visits, _GROUPED_BYTES / max(sum(plan.weights.values()), 1))
         self._ahead = 0.0  # the rows that the input wants started beyond the current window
         self._step, self._trimmer = _block_rows(plan, finish), Trimmer()
-        self._threads = plan.threads or plan.thread_count + _has_small_jobs(plan)
         self._workers = Workers(
             0 if _is_tiny(plan) and not is_remote else self._threads,
             _PATIENCE_SECONDS if _runs_callers_code(plan) else None,
@@ -213,12 +212,6 @@ class Run:
 
 def _runs_callers_code(plan: Plan) -> bool:
     return bool(plan.is_stream or plan.functions or plan.batch_steps)
-
-
-def _has_small_jobs(plan: Plan) -> bool:
-    """Between those, workers often wait for polars or the GIL, and one more costs little memory."""
-    rows = max(plan.sizes, default=0)
-    return rows * max(plan.weights.values(), default=0) <= JOB_BYTES
 
 
 def _is_tiny(plan: Plan) -> bool:
