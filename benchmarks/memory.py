@@ -1,4 +1,4 @@
-"""Peak memory and time of a shuffled epoch, on the workloads and on ten times their rows. Linux only.
+"""Peak memory and time of an epoch, on the workloads and on ten times their rows. Linux only.
 
 Peaks are above the process with torch, merlin_arrow, numba and polars imported. The last two are
 imported on first use, so their size is shown as well. Each figure is a median of fresh processes.

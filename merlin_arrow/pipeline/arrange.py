@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 Rows = Callable[[int, int], Layout]
 """Gives the rows from `start` to `stop`."""
 Arranged = Layout | Rows
-"""A column that is whole stays bare: on wide tables, each object for it slows Python's collector."""
+"""A whole column stays bare: on wide tables, each further object slows Python's collector."""
 
 _NARROW_ROW_BYTES = 32
 _SHORT_LIST_BYTES = 256

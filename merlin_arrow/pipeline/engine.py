@@ -29,6 +29,7 @@ T = TypeVar("T")
 # Within a window, later stages go first: they free memory, and their input is still in cache.
 _BLOCK, _JOIN, _PREPARE, _DECODE = range(4)
 _BLOCK_BYTES = 4 << 20
+_PLAIN_BLOCKS = 4
 _MOST_WINDOWS_AHEAD = 4
 _GROUPED_BYTES = 4 << 20
 _LEAST_BLOCK_BYTES_PER_COLUMN = 256 << 10
@@ -228,9 +229,12 @@ def _keep(store: Callable[[Any], None], make: Callable[[], Any]) -> None:
 
 def _block_rows(plan: Plan, finish: Finish | None) -> int:
     """Whole batches that make a cache-sized block of the columns that are copied block by block."""
-    left = () if plan.steps or (finish and finish.copies) else plan.moved_whole
+    is_reworked = bool(plan.steps or (finish and finish.copies))
+    left = () if is_reworked else plan.moved_whole
     moved = sum(size for name, size in plan.weights.items() if name not in left)
     size = max(_BLOCK_BYTES, _LEAST_BLOCK_BYTES_PER_COLUMN * len(plan.read))
+    if not (is_reworked or plan.shuffle):  # a slice or one copy, to which the cache is no help
+        size *= _PLAIN_BLOCKS
     rows = size / max(moved, 1)
     batch = plan.batch_size or 1
     return math.ceil(rows / batch) * batch
