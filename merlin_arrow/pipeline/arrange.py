@@ -31,7 +31,7 @@ Arranged = Layout | Rows
 
 _NARROW_ROW_BYTES = 32
 _SHORT_LIST_BYTES = 256
-_CACHED_BYTES = 48 << 20
+_CACHED_BYTES = 32 << 20
 
 
 def moves_whole(column: ColumnSchema, row_bytes: float, rows: int) -> bool:

@@ -36,7 +36,7 @@ _LEAST_BLOCK_BYTES_PER_COLUMN = 256 << 10
 # Below this, starting threads takes longer than the work.
 _TINY_BYTES = 512 << 10
 # Below this, the memory that decoding in turn would save is slight.
-_LARGE_WINDOW_BYTES = 96 << 20
+_LARGE_WINDOW_BYTES = 64 << 20
 # Our own tasks are short, but the caller's function may take any time, and Ctrl-C cannot stop it.
 _PATIENCE_SECONDS = 0.5
 
