@@ -284,7 +284,8 @@ def _objects(values: pa.Array) -> HostArray:
     is_long = len(values) >= 8 * _SAMPLED and values.type in (pa.large_string(), pa.large_binary())
     if is_long and len(values[:_SAMPLED].unique()) < _SAMPLED * 2 // 3:
         encoded = values.dictionary_encode("encode")
-        return np.take(encoded.dictionary.to_numpy(zero_copy_only=False), encoded.indices.to_numpy())
+        distinct = encoded.dictionary.to_numpy(zero_copy_only=False)
+        return np.take(distinct, encoded.indices.to_numpy())
     return np.asarray(values.to_numpy(zero_copy_only=False, writable=True))
 
 
