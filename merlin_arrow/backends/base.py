@@ -285,7 +285,7 @@ def _objects(values: pa.Array) -> HostArray:
     if is_long and len(values[:_SAMPLED].unique()) < _SAMPLED * 2 // 3:
         encoded = values.dictionary_encode("encode")
         distinct = encoded.dictionary.to_numpy(zero_copy_only=False)
-        return np.take(distinct, encoded.indices.to_numpy())
+        return np.asarray(distinct.take(encoded.indices.to_numpy()))
     return np.asarray(values.to_numpy(zero_copy_only=False, writable=True))
 
 
